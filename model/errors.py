@@ -1,0 +1,21 @@
+"""Failures that a user can act on. Each message names the cause."""
+
+
+class SkewboxError(Exception):
+    """Shown to the user as one line, without a traceback."""
+
+
+class ModelError(SkewboxError):
+    """A model folder is missing, damaged or unusable."""
+
+
+class BackendError(SkewboxError):
+    """The backend or precision that was asked for cannot run."""
+
+
+class DataError(SkewboxError):
+    """A labelled data set cannot be used."""
+
+
+class TrainingError(SkewboxError):
+    """Training cannot start or continue."""

@@ -1,0 +1,33 @@
+import os
+from pathlib import Path
+
+import pytest
+
+# No test may reach beyond loopback, even by a library's default.
+os.environ.update(ORT_DISABLE_TELEMETRY="1", AWS_EC2_METADATA_DISABLED="true", PROJ_NETWORK="OFF")
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if not os.environ.get("SKEWBOX_TEST_DATA"):
+        pytest.skip("needs real imagery: set SKEWBOX_TEST_DATA (see docs/development.md)")
+    return Path(os.environ["SKEWBOX_TEST_DATA"]).resolve()
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    """The bundled model behind a real `skewbox serve`, with default settings."""
+    from support.processes import serving
+
+    with serving(tmp_path_factory.mktemp("server")) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def painted():
+    """A batcher whose runtime finds painted rectangles exactly."""
+    from skewbox.service.scene.batcher import Batcher
+    from support.painted import PaintRuntime
+
+    with Batcher(PaintRuntime()) as batcher:
+        yield batcher
