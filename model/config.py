@@ -1,0 +1,123 @@
+"""The shape of a detector. The defaults are Oriented R-CNN R50 in MMRotate's conventions."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+BACKBONE_STRIDES = (4, 8, 16, 32)
+# No detection is reported below this score.
+SCORE_FLOOR = 0.05
+
+DualDomain = Literal["none", "sas", "fas", "full"]
+EuPeaVariant = Literal["none", "full", "distance", "correlation", "absolute"]
+ProposalCoding = Literal["midpoint", "signed-midpoint", "upright"]
+
+
+class Record(BaseModel):
+    """An immutable value that refuses unknown fields."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class InputScaling(Record):
+    """The network sees ``(rgb − mean) / deviation`` of 8-bit pixels."""
+
+    mean: tuple[float, float, float] = (123.675, 116.28, 103.53)
+    deviation: tuple[float, float, float] = (58.395, 57.12, 57.375)
+
+
+class Selection(Record):
+    """Which proposals and detections survive. None of it affects the weights."""
+
+    proposals_per_level: int = 2000
+    min_proposal_score: float = 0.0
+    proposal_max_iou: float = 0.8
+    # False compares upright hulls within a level; True compares rotated boxes across levels.
+    rotated_proposal_nms: bool = False
+    max_proposals: int = 2000
+    # A tile is crowded when a cap cut a proposal that scores above this.
+    crowded_score: float = 0.5
+    # A detection scores proposal_score ** proposal_power * class_score ** class_power.
+    proposal_power: float = 0.0
+    class_power: float = 1.0
+    max_iou: float = 0.1
+
+
+class DetectorConfig(Record):
+    backbone: str = "resnet50.a1_in1k"
+    input_scaling: InputScaling = InputScaling()
+    # The side of a training crop, which fixes the scale of DDFI's attention logits.
+    training_size: int = 1024
+
+    channels: int = 256
+    strides: tuple[int, ...] = (4, 8, 16, 32, 64)
+    # Batch norm and ReLU in the pyramid, and one normalised proposal head for each level.
+    normalised: bool = False
+
+    dual_domain: DualDomain = "none"
+    dual_domain_strides: tuple[int, ...] = BACKBONE_STRIDES
+    filter_grid: tuple[int, int] = (16, 9)
+    eupea: EuPeaVariant = "none"
+    eupea_strides: tuple[int, ...] = (4, 8, 16, 32, 64)
+
+    proposal_coding: ProposalCoding = "midpoint"
+    anchor_scale: float = 8.0
+    anchor_ratios: tuple[float, ...] = (0.5, 1.0, 2.0)
+    # The finest level's cells each hold this many anchors squared, evenly spread.
+    finest_anchor_split: int = 1
+
+    # When set, RoIs read narrower copies of the levels, and a stride-4 one made only for them.
+    roi_channels: int | None = None
+    roi_size: int = 7
+    roi_samples: int = 2
+    roi_finest_size: float = 56.0
+    roi_pixel_shift: float = 0.5
+    # An RoI is pooled over side * roi_growth + roi_padding pixels.
+    roi_growth: float = 1.0
+    roi_padding: float = 0.0
+    head_width: int = 1024
+    head_sees_geometry: bool = False
+
+    selection: Selection = Selection()
+
+
+PRESETS: dict[str, DetectorConfig] = {
+    "orcnn-r50": DetectorConfig(),
+    "eupea-r50": DetectorConfig(eupea="full"),
+    "ad3i-r50": DetectorConfig(dual_domain="full"),
+    "nano": DetectorConfig(
+        backbone="mobilenetv4_conv_small.e2400_r224_in1k",
+        training_size=384,
+        channels=64,
+        strides=(8, 16, 32),
+        normalised=True,
+        dual_domain="full",
+        dual_domain_strides=(32,),
+        filter_grid=(8, 5),
+        eupea="full",
+        eupea_strides=(16, 32),
+        proposal_coding="signed-midpoint",
+        anchor_scale=3.0,
+        anchor_ratios=(1.0,),
+        finest_anchor_split=2,
+        roi_channels=32,
+        roi_samples=1,
+        roi_finest_size=24.0,
+        roi_pixel_shift=0.0,
+        roi_growth=1.25,
+        roi_padding=8.0,
+        head_width=256,
+        head_sees_geometry=True,
+        selection=Selection(
+            proposals_per_level=3840,
+            min_proposal_score=0.08,
+            proposal_max_iou=0.5,
+            rotated_proposal_nms=True,
+            max_proposals=3000,
+            crowded_score=0.25,
+            proposal_power=0.5,
+            class_power=0.5,
+            max_iou=0.2,
+        ),
+    ),
+}

@@ -1,0 +1,1 @@
+"""The additions of the AD³I-Net and EuPea papers."""

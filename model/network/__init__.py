@@ -1,0 +1,1 @@
+"""Oriented R-CNN, part by part."""

@@ -1,0 +1,94 @@
+"""The first stage: a score and an oriented proposal for every anchor."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from skewbox.model.config import DetectorConfig
+from skewbox.model.network.coders import PROPOSAL_CODERS
+from skewbox.model.network.pyramid import convolution
+
+_PRIOR = 0.01
+
+
+class AnchorOutputs(NamedTuple):
+    """One level's anchors (N, 4), logits (B, N) and deltas (B, N, D), by row, column and anchor."""
+
+    anchors: Tensor
+    logits: Tensor
+    deltas: Tensor
+
+
+def cell_anchors(config: DetectorConfig, stride: int) -> list[tuple[float, float, float, float]]:
+    """The anchors of the cell at the origin."""
+    split = config.finest_anchor_split if stride == config.strides[0] else 1
+    side = config.anchor_scale * stride / split
+    offsets = [((i + 0.5) / split - 0.5) * stride for i in range(split)]
+    return [
+        (x, y, side / math.sqrt(ratio), side * math.sqrt(ratio))
+        for y in offsets
+        for x in offsets
+        for ratio in config.anchor_ratios
+    ]
+
+
+class _Predictor(nn.Module):
+    def __init__(self, *, channels: int, anchors: int, deltas: int, norm: bool) -> None:
+        super().__init__()
+        self.hidden = convolution(channels, channels, 3, norm=norm, relu=True)
+        # For each anchor, a logit and then its deltas.
+        self.output = nn.Conv2d(channels, anchors * (1 + deltas), 1)
+        self.values = 1 + deltas
+        nn.init.normal_(self.output.weight, std=0.01)
+        bias = nn.init.zeros_(self.output.get_parameter("bias"))
+        if norm:
+            bias.data[:: self.values] = math.log(_PRIOR / (1 - _PRIOR))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.output(self.hidden(x)).permute(0, 2, 3, 1).reshape(x.shape[0], -1, self.values)
+
+
+class ProposalHead(nn.Module):
+    def __init__(self, *, config: DetectorConfig) -> None:
+        super().__init__()
+        self.coder = PROPOSAL_CODERS[config.proposal_coding]
+        self.strides = config.strides
+        self.cells = [cell_anchors(config, stride) for stride in config.strides]
+        shared = not config.normalised and config.finest_anchor_split == 1
+        self.predictors = nn.ModuleList(
+            _Predictor(
+                channels=config.channels,
+                anchors=len(cell),
+                deltas=self.coder.size,
+                norm=config.normalised,
+            )
+            for cell in (self.cells[:1] if shared else self.cells)
+        )
+
+    def forward(self, levels: Sequence[Tensor]) -> list[AnchorOutputs]:
+        outputs = []
+        for index, level in enumerate(levels):
+            values = self.predictors[index % len(self.predictors)](level).float()
+            outputs.append(
+                AnchorOutputs(self._anchors(index, level), values[..., 0], values[..., 1:])
+            )
+        return outputs
+
+    def best(self, outputs: AnchorOutputs, count: int) -> tuple[Tensor, Tensor]:
+        """Boxes (B, K, 5) and scores (B, K) of a level's best `count` anchors, or of all it has."""
+        logits, chosen = outputs.logits.topk(torch.sym_min(count, outputs.logits.shape[1]), dim=1)
+        deltas = outputs.deltas.gather(1, chosen[..., None].expand(-1, -1, self.coder.size))
+        return self.coder.decode(outputs.anchors[chosen], deltas), logits.sigmoid()
+
+    def _anchors(self, index: int, level: Tensor) -> Tensor:
+        def shifts(count: int, axis: list[float]) -> Tensor:
+            steps = torch.arange(count, device=level.device).float()[:, None]
+            return steps * torch.tensor(axis, device=level.device)
+
+        stride = float(self.strides[index])
+        down = shifts(level.shape[2], [0.0, stride, 0.0, 0.0])[:, None, None]
+        across = shifts(level.shape[3], [stride, 0.0, 0.0, 0.0])[:, None]
+        return (down + across + torch.tensor(self.cells[index], device=level.device)).reshape(-1, 4)
