@@ -1,0 +1,162 @@
+"""Augmented training crops. Each is a pure function of the seed and its index."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import cv2
+import numpy as np
+
+from skewbox.model.boxes import Floats, Pixels, canonical
+from skewbox.model.config import Record
+from skewbox.model.data.labelled import LabelledImage, Objects
+from skewbox.model.overlap import paired_intersections
+
+# An object with less of itself in view, or shorter than this, counts as difficult.
+MIN_VISIBLE_SHARE = 0.7
+MIN_LENGTH = 7.0
+_LUMA = np.array([0.299, 0.587, 0.114])
+
+
+class Augmentation(Record):
+    """Each `*_rate` is a probability. The defaults only flip and turn by quarters."""
+
+    scales: tuple[float, float] = (1.0, 1.0)
+    rotation_rate: float = 0.0
+    # Of cutting the crop in two, for each axis. Every pane shows a different image.
+    split_rate: float = 0.0
+    # Of aiming a pane at an object, with rare classes favoured, rather than anywhere.
+    focus_rate: float = 0.0
+    colour_rate: float = 0.0
+    grey_rate: float = 0.0
+    blur_rate: float = 0.0
+
+
+@dataclass(frozen=True)
+class Crop:
+    pixels: Pixels
+    objects: Objects
+    sources: list[str]
+
+
+class CropSampler:
+    def __init__(
+        self, images: Sequence[LabelledImage], *, size: int, augmentation: Augmentation, seed: int
+    ) -> None:
+        self.images, self.size, self.augmentation, self.seed = images, size, augmentation, seed
+        areas = np.array([item.image.width * item.image.height for item in images], dtype=float)
+        self._image_odds = np.cumsum(areas)
+        self._focuses, self._focus_odds = _weigh_objects(images)
+
+    def __getitem__(self, index: int) -> Crop:
+        rng = np.random.default_rng([self.seed, index])
+        pixels = np.empty((self.size, self.size, 3), np.uint8)
+        parts, sources = [], []
+        columns, rows = self._cuts(rng), self._cuts(rng)
+        for top, bottom in pairwise(rows):
+            for left, right in pairwise(columns):
+                pane = np.array([right - left, bottom - top])
+                source, matrix = self._aim(rng, pane)
+                pixels[top:bottom, left:right] = self._recolour(rng, _warp(source, matrix, pane))
+                objects = _move_objects(source.objects, matrix, pane)
+                objects.boxes[:, :2] += left, top
+                parts.append(objects)
+                sources.append(source.name)
+        joined = Objects(
+            np.concatenate([part.boxes for part in parts]),
+            np.concatenate([part.labels for part in parts]),
+            np.concatenate([part.difficult for part in parts]),
+        )
+        return Crop(pixels, joined, sources)
+
+    def _cuts(self, rng: np.random.Generator) -> list[int]:
+        if rng.random() < self.augmentation.split_rate:
+            return [0, round(self.size * rng.uniform(0.35, 0.65)), self.size]
+        return [0, self.size]
+
+    def _aim(self, rng: np.random.Generator, pane: Floats) -> tuple[LabelledImage, Floats]:
+        """An image, and the 2×3 similarity that takes its coordinates to the pane's."""
+        scale = math.exp(rng.uniform(*np.log(self.augmentation.scales)))
+        free = rng.random() < self.augmentation.rotation_rate
+        angle = rng.uniform(0, 2 * math.pi) if free else rng.integers(4) * math.pi / 2
+        cos, sin, mirror = math.cos(angle), math.sin(angle), rng.choice([-1, 1])
+        turn = np.array([[cos * mirror, -sin], [sin * mirror, cos]])
+
+        focused = len(self._focuses) > 0 and rng.random() < self.augmentation.focus_rate
+        if focused:
+            image_index, object_index = self._focuses[_draw(rng, self._focus_odds)]
+            source = self.images[image_index]
+            box = source.objects.boxes[object_index]
+            # A large object shrinks into view, by half at most.
+            scale = max(min(scale, pane.min() / box[2]), scale / 2)
+            slack = np.maximum(pane - box[2] * scale, 0) / 2
+            centre = box[:2] + turn.T @ rng.uniform(-slack, slack) / scale
+        else:
+            source = self.images[_draw(rng, self._image_odds)]
+            centre = rng.uniform(0, [source.image.width, source.image.height])
+        extent = np.array([source.image.width, source.image.height])
+        # A turned pane may hang its corners over the edge, which teaches black collars.
+        reach = np.minimum(np.abs(turn.T) @ pane, pane.max()) / (2 * scale)
+        reach = np.minimum(reach, extent / 2)
+        centre = np.clip(centre, reach, extent - reach)
+        # Whole-pixel shifts keep an unscaled crop as sharp as the tiles that are served.
+        return source, np.column_stack([scale * turn, np.round(pane / 2 - scale * turn @ centre)])
+
+    def _recolour(self, rng: np.random.Generator, pixels: Pixels) -> Pixels:
+        """Imitates other sensors: saturation, colour cast, contrast, haze and blur."""
+        saturation, gains, offset = 1.0, np.ones(3), 0.0
+        if rng.random() < self.augmentation.colour_rate:
+            saturation = rng.uniform(0.6, 1.4)
+            contrast = math.exp(rng.uniform(-0.4, 0.35))
+            gains = contrast * np.exp(rng.normal(0, 0.04, 3))
+            offset = (1 - contrast) * 90 + rng.uniform(-25, 25)
+        if rng.random() < self.augmentation.grey_rate:
+            saturation, gains = 0.0, np.full(3, gains.mean())
+        mix = gains[:, None] * (saturation * np.eye(3) + (1 - saturation) * _LUMA)
+        result = cv2.transform(pixels, np.column_stack([mix, np.full(3, offset)]))
+        if rng.random() < self.augmentation.blur_rate:
+            result = cv2.GaussianBlur(result, (5, 5), rng.uniform(0.4, 1.1))
+        return np.asarray(result, np.uint8)
+
+
+def _draw(rng: np.random.Generator, cumulative_odds: Floats) -> int:
+    return int(np.searchsorted(cumulative_odds, rng.random() * cumulative_odds[-1]))
+
+
+def _weigh_objects(images: Sequence[LabelledImage]) -> tuple[list[tuple[int, int]], Floats]:
+    """Every clear object, with cumulative odds that damp both common classes and crowded images."""
+    focuses = [
+        (i, int(j))
+        for i, item in enumerate(images)
+        for j in np.flatnonzero(~item.objects.difficult)
+    ]
+    clear = [item.objects.labels[~item.objects.difficult] for item in images]
+    labels = np.concatenate(clear)
+    odds = np.concatenate([np.bincount(own)[own] ** -0.5 for own in clear])
+    class_share = np.bincount(labels)[labels] ** 0.4
+    return focuses, np.cumsum(odds / np.bincount(labels, odds)[labels] * class_share)
+
+
+def _warp(source: LabelledImage, matrix: Floats, pane: Floats) -> Pixels:
+    """Reads only the window that the pane shows."""
+    linear, shift = matrix[:, :2], matrix[:, 2]
+    seen = (np.array([[0, 0], [1, 0], [0, 1], [1, 1]]) * pane - shift) @ np.linalg.inv(linear).T
+    extent = np.array([source.image.width, source.image.height])
+    start = np.clip(seen.min(axis=0) - 2, 0, extent - 1).astype(int)
+    end = np.clip(seen.max(axis=0) + 2, start + 1, extent).astype(int)
+    window = source.image.read(*start.tolist(), *(end - start).tolist())
+    # OpenCV puts a pixel's centre, not its corner, at whole coordinates.
+    on_centres = np.column_stack([linear, linear @ (start + 0.5) + shift - 0.5])
+    return np.asarray(cv2.warpAffine(window, on_centres, pane.tolist()), np.uint8)
+
+
+def _move_objects(objects: Objects, matrix: Floats, pane: Floats) -> Objects:
+    linear, boxes = matrix[:, :2], objects.boxes
+    axes = np.column_stack([np.cos(boxes[:, 4]), np.sin(boxes[:, 4])]) @ linear.T
+    centres = boxes[:, :2] @ linear.T + matrix[:, 2]
+    sides = boxes[:, 2:4] * np.linalg.norm(linear[0])
+    moved = canonical(np.column_stack([centres, sides, np.arctan2(axes[:, 1], axes[:, 0])]))
+    visible = paired_intersections(moved, [*pane / 2, *pane, 0]) / sides.prod(axis=1)
+    difficult = objects.difficult | (visible < MIN_VISIBLE_SHARE) | (moved[:, 2] < MIN_LENGTH)
+    return Objects(moved, objects.labels, difficult)[visible > 0.05]
