@@ -1,0 +1,1 @@
+"""How a detector runs: ONNX export and the runtimes."""
