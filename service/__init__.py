@@ -1,0 +1,1 @@
+"""What users touch: scenes, the HTTP API and the command line."""

@@ -1,0 +1,48 @@
+"""Who may use the server."""
+
+import ipaddress
+import secrets
+
+from fastapi import HTTPException, Request
+
+from skewbox.service.scene.errors import OptionError
+from skewbox.service.settings import Settings
+
+
+def is_loopback(host: str | None) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
+    except ValueError:
+        return False
+
+
+class Gate:
+    """A dependency that refuses a request by its headers, before its body is read."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._key = settings.api_key.get_secret_value().encode() if settings.api_key else None
+        self._any_host = settings.allow_anonymous
+        if not (self._key or self._any_host or is_loopback(settings.host)):
+            raise OptionError(
+                f"listening on {settings.host} would let anyone use the server; set "
+                "SKEWBOX_API_KEY, or SKEWBOX_ALLOW_ANONYMOUS=true on a network that you trust"
+            )
+
+    async def __call__(self, request: Request) -> None:
+        if self._key:
+            scheme, _, key = request.headers.get("authorization", "").partition(" ")
+            if not (
+                secrets.compare_digest(key.encode("latin-1"), self._key)
+                and scheme.lower() == "bearer"
+            ):
+                detail = "send the server's key as 'Authorization: Bearer KEY'"
+                raise HTTPException(401, detail, {"WWW-Authenticate": "Bearer"})
+            return
+        # A web page can post to loopback, or point a name of its own at it.
+        host, origin = request.headers.get("host"), request.headers.get("origin")
+        if not (self._any_host or is_loopback(request.url.hostname)):
+            raise HTTPException(403, "without SKEWBOX_API_KEY, the Host header must name loopback")
+        if origin is not None and origin.partition("://")[2] != host:
+            raise HTTPException(
+                403, "without SKEWBOX_API_KEY, requests from other sites are refused"
+            )

@@ -1,0 +1,49 @@
+"""The application, built from the collaborators that it is handed."""
+
+from collections.abc import Mapping
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from fastapi import Depends, FastAPI, HTTPException
+
+from skewbox.service.api.access import Gate
+from skewbox.service.api.detect import detect_router
+from skewbox.service.api.problems import answer_with_problems
+from skewbox.service.scene.batcher import Batcher
+from skewbox.service.settings import Settings
+
+
+def create_app(settings: Settings, batchers: Mapping[str, Batcher], uploads: Path) -> FastAPI:
+    """`batchers` holds each served model by name, with the default first."""
+    # FastAPI's own documentation pages would load scripts from a third party.
+    app = FastAPI(title="skewbox", version=version("skewbox"), docs_url=None, redoc_url=None)
+    guarded = [Depends(Gate(settings))]
+    answer_with_problems(app)
+    app.include_router(detect_router(settings, batchers, uploads), dependencies=guarded)
+
+    @app.get("/healthz")
+    async def alive() -> dict[str, str]:
+        """The process is answering."""
+        return {"status": "alive"}
+
+    @app.get("/readyz")
+    async def ready() -> dict[str, str]:
+        """Every model is loaded, warm and taking tiles."""
+        if not all(batcher.running for batcher in batchers.values()):
+            raise HTTPException(503, "a model is not running", {"Retry-After": "5"})
+        return {"status": "ready"}
+
+    @app.get("/models", dependencies=guarded)
+    async def models() -> dict[str, list[dict[str, Any]]]:
+        """Each served model's card, backend and precision. The first is the default."""
+        runtimes = [batcher.runtime for batcher in batchers.values()]
+        return {
+            "models": [
+                runtime.card.model_dump(exclude={"detector"})
+                | {"backend": runtime.backend, "precision": runtime.precision}
+                for runtime in runtimes
+            ]
+        }
+
+    return app

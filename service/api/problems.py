@@ -1,0 +1,55 @@
+"""Errors as RFC 9457 problem documents."""
+
+from collections.abc import Mapping
+from http import HTTPStatus
+
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from pydantic import BaseModel
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from skewbox.service.scene.errors import (
+    OptionError,
+    TooLargeError,
+    UnknownFormatError,
+    UnusableImageError,
+)
+from skewbox.service.scene.options import describe_invalid
+
+MEDIA_TYPE = "application/problem+json"
+_STATUSES: dict[type[Exception], int] = {
+    ClientDisconnect: 400,
+    TooLargeError: 413,
+    UnknownFormatError: 415,
+    UnusableImageError: 422,
+    OptionError: 422,
+}
+
+
+class Problem(BaseModel):
+    type: str = "about:blank"
+    title: str
+    status: int
+    detail: str
+
+
+def problem(status: int, detail: str, headers: Mapping[str, str] | None = None) -> JSONResponse:
+    body = Problem(title=HTTPStatus(status).phrase, status=status, detail=detail)
+    return JSONResponse(body.model_dump(), status, headers, MEDIA_TYPE)
+
+
+async def _handle(request: Request, error: Exception) -> JSONResponse:
+    if isinstance(error, HTTPException):
+        return problem(error.status_code, error.detail, error.headers)
+    if isinstance(error, RequestValidationError):
+        return problem(422, describe_invalid(error.errors()))
+    if type(error) in _STATUSES:
+        return problem(_STATUSES[type(error)], str(error))
+    return problem(500, "the server failed; its log has the cause")
+
+
+def answer_with_problems(app: FastAPI) -> None:
+    for kind in (HTTPException, RequestValidationError, Exception, *_STATUSES):
+        app.add_exception_handler(kind, _handle)

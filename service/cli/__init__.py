@@ -1,0 +1,36 @@
+"""The `skewbox` command. Each command imports its libraries when it runs, so that help is quick."""
+
+import sys
+
+import typer
+
+from skewbox.model.errors import SkewboxError
+from skewbox.service.cli import detect, evaluate, export, serve, train
+
+_TRAIN_EXTRA = {"torch", "torchvision", "timm", "safetensors", "onnx", "onnxscript", "cv2"}
+
+app = typer.Typer(
+    help="Finds ships, aircraft and more in satellite scenes, as oriented boxes in GeoJSON.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command("serve")(serve.command)
+app.command("detect")(detect.command)
+app.command("train")(train.command)
+app.command("eval")(evaluate.command)
+app.command("export")(export.command)
+
+
+def main() -> None:
+    try:
+        app()
+    except (SkewboxError, OSError) as error:
+        sys.exit(f"skewbox: {error}")
+    except ModuleNotFoundError as error:
+        if (error.name or "").partition(".")[0] not in _TRAIN_EXTRA:
+            raise
+        sys.exit(
+            f"skewbox: this needs {error.name}; install the train extra: pip install '.[train]'"
+        )

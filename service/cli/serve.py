@@ -1,0 +1,34 @@
+"""`skewbox serve`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from skewbox.service.cli.shared import Backend, Precision
+
+
+def command(
+    host: Annotated[
+        str | None, Option(help="Default: 127.0.0.1. Others need SKEWBOX_API_KEY")
+    ] = None,
+    port: Annotated[int | None, Option(help="Default: 8000")] = None,
+    model: Annotated[
+        list[Path] | None,
+        Option(help="A model folder; repeat to serve several. Default: the bundled model"),
+    ] = None,
+    backend: Backend = None,
+    precision: Precision = None,
+) -> None:
+    """Serve POST /detect over HTTP.
+
+    Then: curl -F image=@scene.tif 'localhost:8000/detect?classes=ship,plane'
+    """
+    from skewbox.service.api.server import serve
+    from skewbox.service.settings import Settings
+
+    serve(
+        Settings.load(
+            host=host, port=port, model=model or None, backend=backend, precision=precision
+        )
+    )

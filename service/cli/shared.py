@@ -1,0 +1,58 @@
+"""Options and output that several commands have in common."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich import progress
+from rich.console import Console
+
+if TYPE_CHECKING:
+    from skewbox.export.runtimes.base import Runtime
+
+Model = Annotated[Path | None, typer.Option(help="A model folder. Default: the bundled model")]
+Backend = Annotated[str | None, typer.Option(help="auto, onnxruntime or torch")]
+Precision = Annotated[str | None, typer.Option(help="auto or fp32")]
+
+# File and class names are text, never markup.
+messages = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+_SECONDS_BETWEEN_LOG_LINES = 30
+
+
+def chosen_runtime(model: Path | None, backend: str | None, precision: str | None) -> "Runtime":
+    from skewbox.export.runtimes import load_runtime
+    from skewbox.model.card import BUNDLED_MODEL
+
+    return load_runtime(model or BUNDLED_MODEL, backend or "auto", precision or "auto")
+
+
+@contextmanager
+def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
+    """Yields a function of a label, the work done and the work in all.
+
+    Where standard error is not a terminal, it prints a line now and then instead.
+    """
+    bar = progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TimeRemainingColumn(),
+        console=messages,
+        transient=True,
+        redirect_stdout=False,
+        disable=not messages.is_terminal,
+    )
+    task, logged = bar.add_task("Starting", total=None), bar.get_time()
+
+    def show(label: str, done: int, total: int) -> None:
+        nonlocal logged
+        bar.update(task, description=label, completed=done, total=total)
+        if bar.disable and bar.get_time() - logged > _SECONDS_BETWEEN_LOG_LINES:
+            messages.print(f"{label}: {done}/{total}")
+            logged = bar.get_time()
+
+    with bar:
+        yield show

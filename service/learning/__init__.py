@@ -1,0 +1,1 @@
+"""Training and scoring on image files, read by the same rules as when they are served."""

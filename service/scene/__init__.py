@@ -1,0 +1,1 @@
+"""From an image file to located detections. Nothing here knows of HTTP."""

@@ -1,0 +1,86 @@
+"""Runs the tiles of every request in flight through one model."""
+
+import threading
+from collections import deque
+from concurrent.futures import Future
+from typing import Self
+
+import numpy as np
+
+from skewbox.export.runtimes.base import Runtime, TileResult
+from skewbox.model.boxes import Pixels
+
+_Job = tuple[Pixels, Future[TileResult]]
+
+
+class Batcher:
+    """First come, first served. Its threads run while it is entered as a context."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self.runtime = runtime
+        # As many tiles as keep every stream busy while the next are read.
+        self.depth = max(4, 2 * runtime.batch_size) * runtime.streams
+        self._waiting: deque[_Job] = deque()
+        self._room = threading.Semaphore(self.depth)
+        self._changed = threading.Condition()
+        self._open = False
+        self._threads = [
+            threading.Thread(target=self._serve, name=f"stream-{i}", daemon=True)
+            for i in range(runtime.streams)
+        ]
+
+    def __enter__(self) -> Self:
+        self._open = True
+        for thread in self._threads:
+            thread.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        with self._changed:
+            self._open = False
+            self._changed.notify_all()
+        for thread in self._threads:
+            thread.join()
+
+    @property
+    def running(self) -> bool:
+        return self._open and all(thread.is_alive() for thread in self._threads)
+
+    def submit(self, tile: Pixels) -> Future[TileResult]:
+        """Blocks while the queue is full. A cancelled future's tile is skipped."""
+        future: Future[TileResult] = Future()
+        self._room.acquire()
+        with self._changed:
+            if not self._open:
+                self._room.release()
+                raise RuntimeError("the batcher is not running")
+            self._waiting.append((tile, future))
+            self._changed.notify()
+        return future
+
+    def _serve(self) -> None:
+        while batch := self._take():
+            jobs = [job for job in batch if job[1].set_running_or_notify_cancel()]
+            if not jobs:
+                continue
+            try:
+                results = self.runtime.detect(np.stack([tile for tile, _ in jobs]))
+            except Exception as error:  # noqa: BLE001 - each waiting request raises it.
+                for _, future in jobs:
+                    future.set_exception(error)
+            else:
+                for (_, future), result in zip(jobs, results, strict=True):
+                    future.set_result(result)
+
+    def _take(self) -> list[_Job]:
+        """The oldest tile and those of its shape right behind it; nothing once closed and empty."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._waiting or not self._open)
+            if not self._waiting:
+                return []
+            batch = [self._waiting.popleft()]
+            shape, size = batch[0][0].shape, self.runtime.batch_size
+            while len(batch) < size and self._waiting and self._waiting[0][0].shape == shape:
+                batch.append(self._waiting.popleft())
+        self._room.release(len(batch))
+        return batch

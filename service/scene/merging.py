@@ -1,0 +1,108 @@
+"""Joins the detections of overlapping tiles into one whole box an object."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import shapely
+
+from skewbox.model.boxes import Flags, Floats, Ints, bounds, corners, enclosing_boxes
+from skewbox.model.detections import Detections
+from skewbox.model.nms import rotated_nms
+from skewbox.service.scene.tiling import Tile
+
+# Two tiles place an object a little differently, so each keeps those just past its core too.
+_CORE_SLACK = 12.0
+# A box this near a seam, in pixels or as a share of its length, may be a fragment.
+_EDGE_PIXELS, _EDGE_SHARE = 3.0, 0.04
+_FRAGMENT_RANK = 0.5
+_FRAGMENT_MAX_COVER = 0.6
+_STITCH_MIN_IOU = 0.5
+
+
+@dataclass(frozen=True)
+class TileDetections:
+    """One tile's share of the detections, in the coordinates of the whole."""
+
+    whole: Detections
+    fragments: Detections
+    # The tile's left, top, right and bottom.
+    extent: Floats
+
+
+def place(found: Detections, tile: Tile, min_score: float) -> TileDetections:
+    """Keeps what this tile sees best. Weak fragments stay, since they may complete a strong one."""
+    start = np.array([tile.columns.start, tile.rows.start])
+    end = np.array([tile.columns.end, tile.rows.end])
+    core_start, core_end = np.array([tile.columns.core, tile.rows.core]).T
+    found = replace(found, boxes=found.boxes + np.append(start, [0, 0, 0]))
+    centres = found.boxes[:, :2]
+    owned = (centres >= core_start - _CORE_SLACK) & (
+        centres < np.minimum(core_end + _CORE_SLACK, end)
+    )
+    found = found[owned.all(axis=1)]
+
+    extents = bounds(found.boxes)
+    margin = np.maximum(_EDGE_PIXELS, _EDGE_SHARE * found.boxes[:, 2:3])
+    at_start = np.isfinite(core_start) & (extents[:, :2] < start + margin)
+    at_end = np.isfinite(core_end) & (extents[:, 2:] > end - margin)
+    cut = (at_start | at_end).any(axis=1)
+    whole = found[~cut & (found.scores >= min_score)]
+    return TileDetections(whole, found[cut], np.append(start, end).astype(float))
+
+
+def merge(tiles: Sequence[TileDetections], *, min_score: float, max_iou: float) -> Detections:
+    """All the tiles' objects, best first."""
+    whole = Detections.join([tile.whole for tile in tiles])
+    fragments = _stitch(tiles)
+    found = Detections.join([whole, fragments[fragments.scores >= min_score]])
+    cut: Flags = np.arange(len(found)) >= len(whole)
+    kept = rotated_nms(
+        found.boxes,
+        np.where(cut, _FRAGMENT_RANK, 1) * found.scores,
+        found.labels,
+        max_iou=max_iou,
+        max_cover=np.where(cut, _FRAGMENT_MAX_COVER, 1),
+    )
+    return found[kept[np.argsort(-found.scores[kept], kind="stable")]]
+
+
+def _stitch(tiles: Sequence[TileDetections]) -> Detections:
+    """Joins the fragments of each object that is longer than the overlap."""
+    fragments = Detections.join([tile.fragments for tile in tiles])
+    if len(fragments) < 2:
+        return fragments
+    extents = np.repeat([t.extent for t in tiles], [len(t.fragments) for t in tiles], axis=0)
+    outlines = shapely.polygons(corners(fragments.boxes))
+    members = {index: [index] for index in range(len(fragments))}
+    for first, second in _continuations(outlines, fragments.labels, extents).tolist():
+        if members[first] is not members[second]:
+            joined = members[first] + members[second]
+            members.update(dict.fromkeys(joined, joined))
+
+    groups = [group for index, group in members.items() if group[0] == index]
+    stitched = fragments[
+        np.array([max(group, key=lambda i: fragments.scores[i]) for group in groups])
+    ]
+    for box, group in zip(stitched.boxes, groups, strict=True):
+        if len(group) > 1:
+            envelope = shapely.oriented_envelope(shapely.multipolygons(outlines[group]))
+            box[:] = enclosing_boxes(shapely.get_coordinates(envelope)[:4])[0]
+    return stitched
+
+
+def _continuations(outlines: np.ndarray, labels: Ints, extents: Floats) -> Ints:
+    """(N, 2) pairs from different tiles that coincide in the area which both tiles see."""
+    a, b = shapely.STRtree(outlines).query(outlines, predicate="intersects")
+    shared_start = np.maximum(extents[a, :2], extents[b, :2])
+    shared_end = np.minimum(extents[a, 2:], extents[b, 2:])
+    neighbours = (extents[a] != extents[b]).any(axis=1) & (shared_start < shared_end).all(axis=1)
+    chosen = (a < b) & (labels[a] == labels[b]) & neighbours
+    a, b, shared = a[chosen], b[chosen], shapely.box(*shared_start[chosen].T, *shared_end[chosen].T)
+    first, second = (
+        shapely.intersection(outlines[a], shared),
+        shapely.intersection(outlines[b], shared),
+    )
+    both = shapely.area(shapely.intersection(first, second))
+    either = shapely.area(first) + shapely.area(second) - both
+    return np.column_stack([a, b])[both > _STITCH_MIN_IOU * either]

@@ -1,0 +1,103 @@
+"""The options of one detection, declared once for HTTP and the command line."""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    FiniteFloat,
+    PositiveInt,
+    ValidationError,
+    field_validator,
+)
+
+from skewbox.model.config import SCORE_FLOOR, Record
+from skewbox.service.scene.errors import OptionError
+
+
+def _split_commas(value: Any) -> Any:
+    parts = [value] if isinstance(value, str) else value
+    if isinstance(parts, list) and all(isinstance(part, str) for part in parts):
+        return [item.strip() for part in parts for item in part.split(",")]
+    return value
+
+
+CommaSeparated = BeforeValidator(_split_commas)
+
+
+class DetectOptions(Record):
+    min_score: FiniteFloat | None = Field(
+        None,
+        ge=0,
+        le=1,
+        description=f"Lowest score to report. Works down to {SCORE_FLOOR}. Default: the model's",
+    )
+    classes: Annotated[tuple[str, ...] | None, CommaSeparated] = Field(
+        None, description="Comma-separated class names. Default: all"
+    )
+    bands: Annotated[tuple[PositiveInt, ...] | None, CommaSeparated] = Field(
+        None,
+        description="One band number, or three for red, green and blue. Default: by its tags",
+    )
+    rescale: Annotated[tuple[FiniteFloat, ...] | None, CommaSeparated] = Field(
+        None,
+        description="low,high of the values to map onto 0-255. Default: one stretch, unless 8-bit",
+    )
+    gsd: FiniteFloat | None = Field(
+        None, ge=1e-4, le=1e5, description="Metres a pixel, for an image that has no location"
+    )
+    scale: FiniteFloat | None = Field(
+        None,
+        ge=0.01,
+        le=16,
+        description="Enlarge or shrink by this factor first. Default: by ground resolution",
+    )
+    crs: str | None = Field(
+        None,
+        description="Of the output: an EPSG code such as EPSG:32631, or pixel. Default: EPSG:4326",
+    )
+    format: Literal["geojson"] = Field("geojson", description="Of the output")
+
+    @field_validator("bands")
+    @classmethod
+    def _one_or_three(cls, bands: tuple[int, ...] | None) -> tuple[int, ...] | None:
+        if bands is not None and len(bands) not in (1, 3):
+            raise ValueError("give one band number, or three")
+        return bands
+
+    @field_validator("rescale")
+    @classmethod
+    def _low_then_high(cls, values: tuple[float, ...] | None) -> tuple[float, ...] | None:
+        if values is not None and not (len(values) == 2 and 1e-30 < values[1] - values[0] < 1e30):
+            raise ValueError("give low,high with low below high")
+        return values
+
+    @field_validator("crs")
+    @classmethod
+    def _pixel_or_epsg(cls, crs: str | None) -> str | None:
+        if crs is None or crs.lower() == "pixel":
+            return crs and "pixel"
+        code = crs.upper().removeprefix("EPSG:")
+        if not code.isdecimal():
+            raise ValueError("give an EPSG code such as EPSG:32631, or pixel")
+        return f"EPSG:{int(code)}"
+
+    @classmethod
+    def parse(cls, **values: Any) -> Self:
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            raise OptionError(describe_invalid(error.errors())) from None
+
+
+def describe_invalid(errors: Sequence[Mapping[str, Any]]) -> str:
+    """Pydantic's errors as one line that names each parameter."""
+
+    def describe(error: Mapping[str, Any]) -> str:
+        name = next((part for part in reversed(error["loc"]) if isinstance(part, str)), "settings")
+        if error["type"] == "extra_forbidden":
+            return f"{name} is not a known parameter"
+        return f"{name}: {error['msg'].removeprefix('Value error, ')}"
+
+    return "; ".join(map(describe, errors))

@@ -1,0 +1,185 @@
+"""However a picture is stored, the right colours reach the model."""
+
+import numpy as np
+import pytest
+import rasterio
+from PIL import Image, ImageOps
+
+from skewbox.service.scene import raster
+from skewbox.service.scene.errors import OptionError, UnknownFormatError, UnusableImageError
+from skewbox.service.scene.raster import Source
+from skewbox.service.scene.scene import open_scene
+from support.geometry import feature_boxes, matched_share
+from support.painted import paint, search, write_raster
+
+SHIPS = [(60, 50, 70, 20, 0.5), (220, 140, 90, 30, -1)]
+RGB = paint(300, 200, SHIPS, planes=[(70, 150, 50, 40, 0)])
+INFRARED = np.random.default_rng(0).integers(0, 200, (200, 300, 1), dtype=np.uint8)
+OPAQUE = np.full((200, 300, 1), 255, np.uint8)
+HOLE = np.s_[10:40, 200:280]
+
+
+def pixels_of(path, trusted=False, **options):
+    with open_scene(Source(path, path.name, trusted), **options) as scene:
+        return scene.read(0, 0, scene.width, scene.height)
+
+
+def with_hole(pixels, value):
+    pixels = pixels.copy()
+    pixels[HOLE] = value
+    return pixels
+
+
+LOSSLESS = {
+    "striped": (RGB, {}),
+    "tiled bigtiff": (RGB, {"tiled": True, "bigtiff": "yes", "compress": "deflate"}),
+    "png": (RGB, {"driver": "PNG"}),
+    "bmp": (RGB, {"driver": "BMP"}),
+    "webp": (RGB, {"driver": "WEBP", "lossless": True}),
+    "nitf": (RGB, {"driver": "NITF"}),
+    "jpeg 2000": (RGB, {"driver": "JP2OpenJPEG", "reversible": True, "quality": 100}),
+    "rgba": (np.dstack([RGB, OPAQUE]), {"tags": "red green blue alpha"}),
+    "infrared": (np.dstack([RGB, INFRARED]), {"tags": "red green blue undefined"}),
+    "infrared tagged as alpha": (np.dstack([RGB, INFRARED]), {"tags": "red green blue alpha"}),
+    "blue first by tags": (RGB[..., ::-1], {"tags": "blue green red"}),
+    "blue first by names": (RGB[..., ::-1], {"names": ("B2 (Blue)", "green", "Red band")}),
+    "five named bands": (
+        np.dstack([INFRARED, RGB[..., ::-1], INFRARED]),
+        {"names": ("coastal blue", "blue", "green", "red", "red edge")},
+    ),
+}
+
+
+@pytest.mark.parametrize("form", LOSSLESS)
+def test_lossless_forms_give_identical_pixels(tmp_path, form):
+    pixels, profile = LOSSLESS[form]
+    np.testing.assert_array_equal(pixels_of(write_raster(tmp_path / "a", pixels, **profile)), RGB)
+
+
+MASKED = {
+    "nodata": (with_hole(RGB, 255), {"nodata": 255}),
+    "alpha": (np.dstack([RGB, with_hole(OPAQUE, 0)]), {"tags": "red green blue alpha"}),
+    "mask": (RGB, {"mask": with_hole(OPAQUE, 0)[..., 0]}),
+    "nan": (with_hole(RGB.astype(np.float32), np.nan), {}),
+    "float nodata": (with_hole(RGB.astype(np.float32), 3.4e38), {"nodata": 3.4e38}),
+}
+
+
+@pytest.mark.parametrize("form", MASKED)
+def test_invalid_pixels_are_black(tmp_path, form):
+    pixels, profile = MASKED[form]
+    path = write_raster(tmp_path / "a.tif", pixels, **profile)
+    np.testing.assert_array_equal(pixels_of(path, rescale=(0, 255)), with_hole(RGB, 0))
+
+
+@pytest.mark.parametrize(
+    ("mode", "name"),
+    [
+        ("L", "a.png"),
+        ("LA", "a.png"),
+        ("1", "a.png"),
+        ("1", "a.tif"),
+        ("P", "a.png"),
+        ("P", "a.tif"),
+        ("CMYK", "a.jpg"),
+        ("CMYK", "a.tif"),
+        ("RGB", "a.jpg"),
+    ],
+)
+def test_colour_modes_look_as_they_do_in_pillow(tmp_path, mode, name):
+    Image.fromarray(RGB).convert(mode).save(tmp_path / name)
+    expected = np.asarray(Image.open(tmp_path / name).convert("RGB"))
+    assert np.abs(pixels_of(tmp_path / name).astype(int) - expected).mean() < 1
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_exif_orientation_gives_the_image_as_displayed(tmp_path, orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    for path in (tmp_path / "a.jpg", tmp_path / "a.png", tmp_path / "a.tif"):
+        Image.fromarray(RGB).save(path, exif=exif, subsampling=0)
+        shown = np.asarray(ImageOps.exif_transpose(Image.open(path)))
+        with open_scene(Source(path, path.name)) as scene:
+            assert (scene.height, scene.width, 3) == shown.shape
+            window = scene.read(10, 30, 150, 90).astype(int)
+        assert np.abs(window - shown[30:120, 10:160]).mean() < 1
+
+
+@pytest.mark.parametrize(
+    "pixels",
+    [
+        RGB.astype(np.uint16) * 16,
+        RGB.astype(np.int16) * 8 + 300,
+        with_hole(RGB / np.float32(700), np.nan),
+    ],
+    ids=["uint16", "int16 with haze", "reflectance"],
+)
+def test_deep_pixels_are_stretched_to_the_same_boxes(painted, tmp_path, pixels):
+    answer = search(painted, write_raster(tmp_path / "deep.tif", pixels))
+    assert answer["metadata"]["counts"] == {"ship": 2, "plane": 1}
+    assert answer["metadata"]["rescale"] is not None
+    assert matched_share(SHIPS, feature_boxes(answer), 0.9) == 1
+
+
+def test_open_sea_stays_flat(tmp_path):
+    sea = np.random.default_rng(0).normal(400, 4, (500, 500, 1)).astype(np.uint16)
+    assert pixels_of(write_raster(tmp_path / "sea.tif", sea)).std() < 3
+
+
+def test_a_scene_of_nodata_alone_is_empty(painted, tmp_path):
+    path = write_raster(
+        tmp_path / "void.tif", np.full((300, 300, 1), -9999, np.int16), nodata=-9999
+    )
+    answer = search(painted, path)
+    assert (answer["features"], answer["metadata"]["tiles"]) == ([], 0)
+
+
+def test_untagged_bands_are_asked_for(tmp_path):
+    path = write_raster(tmp_path / "a.tif", np.dstack([RGB[..., ::-1], INFRARED]).astype(np.uint16))
+    with pytest.raises(OptionError, match="set bands"):
+        pixels_of(path)
+    with pytest.raises(OptionError, match="no band 5"):
+        pixels_of(path, bands=(5,))
+    np.testing.assert_array_equal(pixels_of(path, bands=(3, 2, 1), rescale=(0, 255)), RGB)
+
+
+def test_a_large_png_is_copied_once_and_the_copy_is_removed(tmp_path, monkeypatch):
+    monkeypatch.setattr(raster, "_CACHE_BYTES", 200_000)
+    Image.fromarray(RGB).save(tmp_path / "a.png")
+    with open_scene(Source(tmp_path / "a.png", "a.png", scratch=tmp_path)) as scene:
+        assert len(list(tmp_path.rglob("*.tif"))) == 1
+        np.testing.assert_array_equal(scene.read(0, 0, 300, 200), RGB)
+    assert [path.name for path in tmp_path.iterdir()] == ["a.png"]
+
+
+@pytest.mark.parametrize("driver", ["GTiff", "PNG", "JPEG", "WEBP", "BMP", "JP2OpenJPEG", "NITF"])
+@pytest.mark.parametrize("share", [0.002, 0.5, 0.95])
+def test_a_truncated_file_is_refused(tmp_path, driver, share):
+    path = write_raster(tmp_path / "a", RGB, driver=driver)
+    path.write_bytes(path.read_bytes()[: int(path.stat().st_size * share)])
+    with pytest.raises((UnusableImageError, UnknownFormatError)) as refusal:
+        pixels_of(path)
+    assert str(tmp_path) not in str(refusal.value)
+
+
+def test_radar_samples_are_refused_by_name(tmp_path):
+    with pytest.raises(UnusableImageError, match="complex"):
+        pixels_of(write_raster(tmp_path / "sar.tif", np.ones((9, 9, 1), np.complex64)))
+
+
+def test_only_a_named_path_may_be_a_vrt(tmp_path):
+    rasterio.shutil.copy(write_raster(tmp_path / "private.tif", RGB), tmp_path / "a", driver="VRT")
+    np.testing.assert_array_equal(pixels_of(tmp_path / "a", trusted=True), RGB)
+    with pytest.raises(UnknownFormatError):
+        pixels_of(tmp_path / "a")
+
+
+def test_an_upload_cannot_borrow_another_files_pixels_as_its_overview(tmp_path):
+    private = write_raster(tmp_path / "private.tif", RGB)
+    path = write_raster(tmp_path / "a.tif", np.zeros((400, 600, 3), np.uint8))
+    with rasterio.open(path, "r+") as dataset:
+        dataset.update_tags(ns="OVERVIEWS", OVERVIEW_FILE=str(private))
+    with rasterio.open(path) as unguarded:
+        assert unguarded.read(out_shape=(200, 300)).any()
+    with pytest.raises(UnusableImageError, match="OVERVIEW_FILE"):
+        pixels_of(path)
