@@ -31,6 +31,8 @@ class Selection(Record):
 
     proposals_per_level: int = 2000
     min_proposal_score: float = 0.0
+    # Midpoint offsets can describe a line, which refinement cannot widen and NMS cannot remove.
+    min_proposal_side: float = 0.0
     proposal_max_iou: float = 0.8
     # False compares upright hulls within a level; True compares rotated boxes across levels.
     rotated_proposal_nms: bool = False
@@ -111,6 +113,7 @@ PRESETS: dict[str, DetectorConfig] = {
         selection=Selection(
             proposals_per_level=3840,
             min_proposal_score=0.08,
+            min_proposal_side=2.0,
             proposal_max_iou=0.5,
             rotated_proposal_nms=True,
             max_proposals=3000,

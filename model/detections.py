@@ -36,7 +36,8 @@ class Detections:
 
 def select_proposals(boxes: Floats, scores: Floats, levels: Ints, selection: Selection) -> Ints:
     """Indices of one tile's distinct proposals that score, best first and without a cap."""
-    scoring = np.flatnonzero(scores >= selection.min_proposal_score)
+    has_area = boxes[:, 3] > selection.min_proposal_side
+    scoring = np.flatnonzero((scores >= selection.min_proposal_score) & has_area)
     groups: Ints
     if selection.rotated_proposal_nms:
         shapes, groups = boxes[scoring], np.zeros_like(scoring)

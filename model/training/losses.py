@@ -35,7 +35,11 @@ class Objective:
         self.coder = detector.proposal_head.coder
         self.size = detector.config.training_size
         self.selection = detector.config.selection.model_copy(
-            update={"min_proposal_score": 0.0, "proposal_max_iou": recipe.proposal_max_iou}
+            update={
+                "min_proposal_score": 0.0,
+                "min_proposal_side": 0.0,
+                "proposal_max_iou": recipe.proposal_max_iou,
+            }
         )
 
     def __call__(

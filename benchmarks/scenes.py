@@ -1,0 +1,95 @@
+"""Times whole scenes through a real server, from the upload's first byte to the answer's last.
+
+    python benchmarks/scenes.py --tiles DOTA_FOLDER/images [--side 4096]
+    python benchmarks/scenes.py scene.tif ...
+
+With --tiles, the scene is a mosaic of those images, saved in several formats. Linux only.
+"""
+
+import argparse
+import os
+import re
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+from support.ground import PLACES
+from support.painted import write_raster
+from support.processes import serving
+
+
+def mosaic(folder, side):
+    """Equal square images, drawn with a fixed seed and laid edge to edge."""
+    paths = sorted(folder.iterdir())
+    count = -(-side // Image.open(paths[0]).width)
+    chosen = np.resize(np.random.default_rng(0).permutation(len(paths)), (count, count))
+    rows = [np.hstack([Image.open(paths[i]).convert("RGB") for i in row]) for row in chosen]
+    return np.vstack(rows)[:side, :side]
+
+
+def saved_forms(pixels, folder):
+    located = dict(zip(("crs", "transform"), PLACES["utm"], strict=True))
+    yield write_raster(folder / "plain.tif", pixels, **located)
+    yield write_raster(folder / "deflate.tif", pixels, tiled=True, compress="deflate", **located)
+    yield write_raster(folder / "16-bit.tif", pixels.astype(np.uint16) * 16, tiled=True, **located)
+    for name in ("picture.jpg", "picture.png"):
+        Image.fromarray(pixels).save(folder / name, quality=90, compress_level=1)
+        yield folder / name
+
+
+def measure(path, folder, repeats, server_options):
+    """One line of figures, from a new server so that its peak memory is this scene's."""
+    with serving(folder, *server_options) as server:
+        seconds = []
+        for _ in range(1 + repeats):
+            with path.open("rb") as image:
+                started = time.perf_counter()
+                response = server.client.post("/detect", files={"image": image})
+                seconds.append(time.perf_counter() - started)
+        answer = response.raise_for_status().json()
+        status = Path(f"/proc/{server.process.pid}/status").read_text()
+    peak = int(re.search(r"VmHWM:\s*(\d+)", status)[1]) * 1024 / 1e6
+    metadata, median = answer["metadata"], statistics.median(seconds[1:])
+    megapixels = metadata["width"] * metadata["height"] / 1e6
+    return (
+        f"| {path.name} | {metadata['tiles']} | {len(answer['features']):,} | {seconds[0]:.2f} "
+        f"| {median:.2f} | {megapixels / median:.1f} | {peak:.0f} |"
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("scenes", nargs="*", type=Path)
+    parser.add_argument("--tiles", type=Path, help="a folder of square images of one size")
+    parser.add_argument("--side", type=int, default=4096)
+    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--backend", default="auto")
+    arguments = parser.parse_args()
+    if not (arguments.scenes or arguments.tiles):
+        parser.error("name a scene, or give --tiles")
+
+    print(f"{len(os.sched_getaffinity(0))} cores, backend {arguments.backend}\n")
+    print("| Scene | Tiles | Objects | First, s | Median, s | Megapixels/s | Peak MB |")
+    print("|---|---|---|---|---|---|---|")
+    with tempfile.TemporaryDirectory() as scratch:
+        folder, scenes = Path(scratch), arguments.scenes
+        if arguments.tiles:
+            scenes += saved_forms(mosaic(arguments.tiles, arguments.side), folder)
+        os.sync()
+        for path in scenes:
+            print(
+                measure(path, folder, arguments.repeats, ["--backend", arguments.backend]),
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,223 @@
+import copy
+import io
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+import torch
+
+from skewbox.model.card import BUNDLED_MODEL, read_card
+from skewbox.model.config import PRESETS
+from skewbox.model.data.crops import Augmentation, CropSampler
+from skewbox.model.data.labelled import LabelledImage, Objects
+from skewbox.model.errors import TrainingError
+from skewbox.model.network.detector import Detector, Trunk
+from skewbox.model.training.anchor_targets import (
+    BACKGROUND,
+    IGNORED,
+    match_by_alignment,
+    match_by_hull,
+)
+from skewbox.model.training.depthwise import speed_up_depthwise_gradients
+from skewbox.model.training.losses import gaussian_distance
+from skewbox.model.training.recipe import RECIPES
+from skewbox.model.training.roi_targets import RoiSampling, sample_rois
+from skewbox.model.training.trainer import Trainer
+from skewbox.model.weights import copy_weights, load_detector
+from support.geometry import iou, matched_share, random_boxes
+from support.painted import PaintRuntime, paint
+
+
+@dataclass
+class ArrayImage:
+    pixels: np.ndarray
+    width: int
+    height: int
+
+    def read(self, left, top, width, height):
+        assert 0 <= left < left + width <= self.width
+        assert 0 <= top < top + height <= self.height
+        return self.pixels[top : top + height, left : left + width]
+
+
+def objects_of(boxes, difficult=False):
+    boxes = np.reshape(boxes, (-1, 5)).astype(float)
+    return Objects(boxes, np.zeros(len(boxes), int), np.broadcast_to(difficult, len(boxes)))
+
+
+def painted_image(with_ships=True):
+    ships = [
+        (x, y, 44, 16, x + y) for x in (35, 100, 165, 230) for y in (35, 100, 165)
+    ] * with_ships
+    return LabelledImage(
+        "harbour.png", ArrayImage(paint(270, 200, ships), 270, 200), objects_of(ships)
+    )
+
+
+def trainer_for(preset, image, config=None, **recipe):
+    torch.manual_seed(0)
+    config = PRESETS[preset].model_copy(update={"training_size": 128} | (config or {}))
+    rois = RECIPES[preset].rois.model_copy(update={"count": 32})
+    small = {"batch_size": 2, "warmup_steps": 5, "proposals_per_level": 100, "rois": rois}
+    recipe = RECIPES[preset].model_copy(update=small | recipe)
+    crops = CropSampler([image], size=128, augmentation=recipe.augmentation, seed=0)
+    return Trainer(
+        detector=Detector(config=config, class_count=1), crops=crops, recipe=recipe, steps=150
+    )
+
+
+def test_boxes_stay_on_their_objects_under_every_augmentation():
+    augmentation = Augmentation(
+        scales=(0.7, 1.5), rotation_rate=0.5, split_rate=0.3, focus_rate=0.5
+    )
+    crops = CropSampler([painted_image()], size=256, augmentation=augmentation, seed=0)
+    offsets, count = [], 0
+    for index in range(20):
+        crop = crops[index]
+        seen = PaintRuntime().detect(crop.pixels[None])[0].detections.boxes
+        for box in crop.objects.boxes[~crop.objects.difficult]:
+            nearest = seen[np.linalg.norm(seen[:, :2] - box[:2], axis=1).argmin()]
+            count += 1
+            if iou(box, nearest) > 0.85:
+                offsets.append(nearest[:2] - box[:2])
+    # The rest are cut by an edge, or touch a neighbour in the next pane.
+    assert len(offsets) > 0.75 * count > 100
+    assert np.abs(np.mean(offsets, axis=0)).max() < 0.1
+
+
+def test_hull_matching_follows_faster_rcnn():
+    anchors = np.array([(x, 50, 40, 20) for x in (50, 54, 64, 80, 150, 195)], dtype=float)
+    objects = objects_of([(50, 50, 40, 20, 0), (150, 50, 40, 20, 0)], [False, True])
+    expected = [0, 0, IGNORED, BACKGROUND, IGNORED, IGNORED]
+    assert match_by_hull(anchors, objects, 200).tolist() == expected
+
+
+def test_alignment_finds_anchors_for_objects_of_every_size_and_shape():
+    cells = [(x, y, s) for s in (4, 16, 32) for y in range(0, 256, s) for x in range(0, 256, s)]
+    centres, spacings = np.array(cells, float)[:, :2].copy(), np.array(cells, float)[:, 2].copy()
+    proposals = np.column_stack([centres, 3 * spacings, 3 * spacings, 0 * spacings])
+    by_row, scores = np.argsort(centres[:, 1]), np.full(len(cells), 0.01)
+    for box in np.vstack([random_boxes(0, 100, 240, (3, 12)), random_boxes(1, 100, 240, (3, 250))]):
+        for difficult in (False, True):
+            flags = np.array([difficult])
+            matches, _ = match_by_alignment(
+                centres, by_row, spacings, proposals, scores, box[None], flags
+            )
+            marked = centres[matches != BACKGROUND]
+            assert set(matches) == {BACKGROUND, IGNORED if difficult else 0}
+            assert np.linalg.norm(marked - box[:2], axis=1).max() <= max(box[2] / 2, 48)
+
+
+def test_sampled_rois_carry_the_objects_that_they_overlap():
+    truth = random_boxes(0, 20, 400, (20, 40))
+    objects = objects_of(truth, np.arange(20) < 5)
+    proposals = np.vstack([truth + 1e-3, random_boxes(1, 100, 400)])
+    targets = sample_rois(proposals, objects, RoiSampling(count=64), np.random.default_rng(0))
+    assert np.count_nonzero(targets.labels == 0) == 16
+    for roi, box, label in zip(targets.rois, targets.boxes, targets.labels, strict=True):
+        if label == BACKGROUND:
+            assert max(iou(roi, other) for other in truth) < 0.5
+        else:
+            assert iou(roi, box) >= 0.5
+            assert matched_share([box], truth[5:], 0.999) == 1
+
+
+def test_gaussian_distance_is_the_hellinger_distance():
+    def density(box, points):
+        local = (points - complex(*box[:2])) * np.exp(-1j * box[4])
+        values = np.exp(-6 * ((local.real / box[2]) ** 2 + (local.imag / box[3]) ** 2))
+        return values / values.sum()
+
+    first, second = random_boxes(0, 5, 20, (10, 40)), random_boxes(1, 5, 20, (10, 40))
+    axis = np.arange(-80, 100, 0.5)
+    points = axis + 1j * axis[:, None]
+    shared = [
+        np.sqrt(density(a, points) * density(b, points)).sum()
+        for a, b in zip(first, second, strict=True)
+    ]
+    distances = gaussian_distance(torch.from_numpy(first), torch.from_numpy(second))
+    np.testing.assert_allclose(distances, np.sqrt(1 - np.array(shared)), atol=1e-3)
+
+
+@pytest.mark.parametrize(("size", "stride"), [(5, 1), (5, 2), (3, 2)])
+def test_fast_depthwise_gradients_match_torch(size, stride):
+    torch.manual_seed(0)
+    plain = torch.nn.Conv2d(6, 6, size, stride, size // 2, groups=6, bias=False)
+    fast = copy.deepcopy(plain)
+    speed_up_depthwise_gradients(fast)
+    assert type(fast) is not type(plain)
+    x = torch.randn(2, 6, 9, 12, requires_grad=True)
+    gradients = (
+        torch.autograd.grad(conv(x).sin().sum(), (x, conv.weight)) for conv in (fast, plain)
+    )
+    torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("preset", "config", "recipe"),
+    [
+        ("nano", {}, {"augmentation": Augmentation(rotation_rate=0.5)}),
+        (
+            "orcnn-r50",
+            {"backbone": "resnet18", "channels": 32, "head_width": 64},
+            {"frozen_backbone_norms": False, "frozen_stages": 0, "learning_rate": 0.02},
+        ),
+    ],
+)
+def test_each_recipe_learns_from_scratch(preset, config, recipe):
+    image = painted_image()
+    trainer = trainer_for(preset, image, config, **recipe)
+    for _ in range(trainer.steps):
+        trainer.advance()
+    with torch.no_grad():
+        tile = torch.from_numpy(image.image.pixels[None, :192, :256])
+        _, proposals, scores, _ = Trunk(trainer.averaged)(tile)
+    best = proposals[0, scores[0].topk(100).indices].numpy()
+    assert matched_share(image.objects.boxes, best, 0.5) > 0.8
+
+
+@pytest.mark.parametrize("with_ships", [True, False])
+@pytest.mark.parametrize(
+    ("preset", "coding"),
+    [("nano", "signed-midpoint"), ("ad3i-r50", "upright"), ("eupea-r50", "midpoint")],
+)
+def test_a_step_moves_both_stages_and_spares_the_stem(preset, coding, with_ships):
+    trainer = trainer_for(
+        preset, painted_image(with_ships), {"proposal_coding": coding, "head_width": 64}
+    )
+    before = copy.deepcopy(trainer.detector.state_dict())
+    assert np.isfinite(trainer.advance())
+    after = trainer.detector.state_dict()
+    moved = {name for name in before if not torch.equal(before[name], after[name])}
+    assert {"box_head.classify.bias", "proposal_head.predictors.0.output.bias"} <= moved
+    assert not any(name.startswith("backbone.stem") for name in moved)
+
+
+def test_a_restored_trainer_continues_exactly():
+    straight, resumed = trainer_for("nano", painted_image()), trainer_for("nano", painted_image())
+    for _ in range(3):
+        straight.advance()
+    saved = io.BytesIO()
+    torch.save(straight.state(), saved)
+    resumed.restore(torch.load(io.BytesIO(saved.getvalue()), weights_only=True))
+    assert [straight.advance() for _ in range(3)] == [resumed.advance() for _ in range(3)]
+    torch.testing.assert_close(
+        straight.state()["averaged"], resumed.state()["averaged"], rtol=0, atol=0
+    )
+
+
+@pytest.mark.parametrize("weight", ["pyramid.laterals.0.0.weight", "box_head.second.weight"])
+def test_a_loss_that_is_not_finite_stops_the_run_and_names_the_images(weight):
+    trainer = trainer_for("nano", painted_image())
+    trainer.detector.get_parameter(weight).data.fill_(torch.nan)
+    with pytest.raises(TrainingError, match=r"step 1, on harbour\.png"):
+        trainer.advance()
+
+
+def test_fine_tuning_keeps_known_classes_by_name():
+    source, classes = load_detector(BUNDLED_MODEL), read_card(BUNDLED_MODEL).classes
+    target = Detector(config=source.config, class_count=2)
+    copy_weights(source, classes, target, ["kayak", "ship"])
+    kept = source.box_head.classify.weight[[classes.index("ship"), -1]]
+    assert torch.equal(target.box_head.classify.weight[1:], kept)
+    assert torch.equal(target.box_head.first.weight, source.box_head.first.weight)
