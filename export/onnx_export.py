@@ -4,11 +4,9 @@
 function of stock operators, which a runtime expands unless it has a kernel of that name.
 """
 
-import copy
 import logging
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -17,16 +15,17 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim
 
-from skewbox.model.card import HEAD_FILE, TRUNK_FILE
+from skewbox.export.names import DOMAIN, PLUGIN_VERSION
+from skewbox.model.card import graph_files
+from skewbox.model.config import Precision
 from skewbox.model.files import replacing
 from skewbox.model.network.detector import Detector, Head, Trunk
+from skewbox.model.network.inference import for_inference
 from skewbox.model.ops.fft_filter import FftFilter, MatrixFftFilter
 from skewbox.model.ops.roi_align import GatherRotatedRoiAlign, RoiGrid
 
-DOMAIN = "skewbox"
 OPSET = 18
-# How TensorRT finds the plugin for a node.
-_PLUGIN = {"plugin_version": "1", "plugin_namespace": DOMAIN}
+_PLUGIN = {"plugin_version": PLUGIN_VERSION, "plugin_namespace": DOMAIN}
 
 # A graph's inputs, each with an example and the names of its free axes.
 Inputs = Mapping[str, tuple[Tensor, Mapping[int, str]]]
@@ -43,9 +42,8 @@ class _RoiAlignNode(nn.Module):
         self.grid = grid
 
     def forward(self, table: Tensor, rois: Tensor, tile_shape: Tensor) -> Tensor:
-        shape = (*rois.shape[:2], self.grid.size**2, table.shape[2])
-        attributes = asdict(self.grid) | {"strides": list(self.grid.strides)}
-        return _node("RotatedRoiAlign", [table, rois, tile_shape], attributes, shape)
+        shape = self.grid.pooled_shape(table, rois)
+        return _node("RotatedRoiAlign", [table, rois, tile_shape], self.grid._asdict(), shape)
 
 
 def _node(
@@ -61,9 +59,11 @@ def _node(
     )
 
 
-def export_onnx(detector: Detector, folder: Path) -> None:
-    detector = copy.deepcopy(detector).cpu().eval()
-    for name, graph in ((TRUNK_FILE, _trunk_graph(detector)), (HEAD_FILE, _head_graph(detector))):
+def export_onnx(detector: Detector, folder: Path, precision: Precision = "fp32") -> None:
+    """TensorRT is strongly typed, so the precision of each tensor is written into the graphs."""
+    detector = for_inference(detector, precision)
+    graphs = _trunk_graph(detector), _head_graph(detector)
+    for name, graph in zip(graph_files(precision), graphs, strict=True):
         with replacing(folder / name) as path:
             path.write_bytes(graph.SerializeToString())
 
@@ -91,7 +91,8 @@ def _trunk_graph(detector: Detector) -> onnx.ModelProto:
 def _head_graph(detector: Detector) -> onnx.ModelProto:
     grid, config = detector.box_head.pool.grid, detector.config
     detector.set_submodule("box_head.pool", _RoiAlignNode(grid))
-    table = torch.zeros(2, 340, config.roi_channels or config.channels)
+    dtype = detector.box_head.first.weight.dtype
+    table = torch.zeros(2, 340, config.roi_channels or config.channels, dtype=dtype)
     inputs: Inputs = {
         "pyramid": (table, {0: "batch", 1: "positions"}),
         "rois": (torch.ones(2, 3, 5), {0: "batch", 1: "rois"}),

@@ -6,15 +6,13 @@ from typing import Annotated, Self
 
 from pydantic import Field, ValidationError, model_validator
 
-from skewbox.model.config import SCORE_FLOOR, DetectorConfig, Record
+from skewbox.model.config import SCORE_FLOOR, DetectorConfig, Precision, Record
 from skewbox.model.errors import ModelError
 from skewbox.model.files import replacing
 
 FORMAT_VERSION = 1
 CARD_FILE = "card.json"
 WEIGHTS_FILE = "weights.safetensors"
-TRUNK_FILE = "trunk.onnx"
-HEAD_FILE = "head.onnx"
 BUNDLED_MODEL = Path(__file__).parent / "bundled"
 
 COMMON_CLASS_SIZE = 1000
@@ -52,12 +50,20 @@ class ModelCard(Record):
     training_objects: dict[str, int] = Field(default_factory=dict)
     licence: str
     accuracy: Accuracy | None = None
+    # On the same data. Without it, half precision is used only when asked for.
+    fp16_accuracy: Accuracy | None = None
 
     @model_validator(mode="after")
     def _tiles_advance(self) -> Self:
         if self.tile_overlap >= max(self.tile_sides):
             raise ValueError("tile_overlap must be less than the largest of tile_sides")
         return self
+
+
+def graph_files(precision: Precision = "fp32") -> tuple[str, str]:
+    """The names of the trunk's and the head's ONNX files."""
+    suffix = ".onnx" if precision == "fp32" else f".{precision}.onnx"
+    return f"trunk{suffix}", f"head{suffix}"
 
 
 def model_file(folder: Path, name: str) -> Path:

@@ -10,6 +10,7 @@ SCORE_FLOOR = 0.05
 
 DualDomain = Literal["none", "sas", "fas", "full"]
 EuPeaVariant = Literal["none", "full", "distance", "correlation", "absolute"]
+Precision = Literal["fp32", "fp16"]
 ProposalCoding = Literal["midpoint", "signed-midpoint", "upright"]
 
 

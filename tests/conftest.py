@@ -3,8 +3,12 @@ from pathlib import Path
 
 import pytest
 
+from skewbox.export.gpu import gpu_identity
+
 # No test may reach beyond loopback, even by a library's default.
 os.environ.update(ORT_DISABLE_TELEMETRY="1", AWS_EC2_METADATA_DISABLED="true", PROJ_NETWORK="OFF")
+# Triton reads this when it is imported.
+os.environ.setdefault("TRITON_INTERPRET", "0" if gpu_identity() else "1")
 
 
 @pytest.fixture(scope="session")

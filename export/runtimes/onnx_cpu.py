@@ -13,7 +13,7 @@ from onnxruntime.capi import onnxruntime_pybind11_state as native
 
 from skewbox.export.runtimes.base import HostRuntime, TrunkOutputs
 from skewbox.model.boxes import Floats, Ints, Pixels
-from skewbox.model.card import HEAD_FILE, TRUNK_FILE, model_file, read_card
+from skewbox.model.card import graph_files, model_file, read_card
 from skewbox.model.cores import usable_cores
 from skewbox.model.errors import ModelError
 
@@ -35,10 +35,9 @@ class OnnxCpuRuntime(HostRuntime):
     def __init__(self, folder: Path) -> None:
         self.card = read_card(folder)
         self.streams = usable_cores()
-        self._head = _session(model_file(folder, HEAD_FILE))
-        self._trunk_for = functools.lru_cache(_SHAPES_KEPT)(
-            functools.partial(_session, model_file(folder, TRUNK_FILE))
-        )
+        trunk, head = (model_file(folder, name) for name in graph_files())
+        self._head = _session(head)
+        self._trunk_for = functools.lru_cache(_SHAPES_KEPT)(functools.partial(_session, trunk))
         self._specialising = threading.Lock()
 
     def run_trunk(self, tiles: Pixels) -> TrunkOutputs:

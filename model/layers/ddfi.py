@@ -5,6 +5,8 @@ import math
 import torch
 from torch import Tensor, nn
 
+from skewbox.model.layers.precision import at_least_float32
+
 CHANNEL_KERNEL = 5
 
 
@@ -37,12 +39,15 @@ class DomainInteraction(nn.Module):
         first = self.spatial.halve(self._attend(frequency_query, spatial_key, spatial_value))
         second = self.frequency.halve(self._attend(spatial_query, frequency_key, frequency_value))
         joined = torch.cat([first, second], dim=2)  # eq. 20
-        pooled = joined.mean(1, keepdim=True) + joined.amax(1, keepdim=True)
+        means = at_least_float32(joined).mean(1, keepdim=True).to(joined.dtype)
+        pooled = means + joined.amax(1, keepdim=True)
         gated = joined * self.channel_gate(pooled).sigmoid()  # eq. 21
         return gated.transpose(1, 2).reshape(spatial.shape)
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """Eq. 17 across channels, by the mean over positions so that tile size does not matter."""
-        # Dividing before the product keeps the sum within float16.
-        logits = (query * self.logit_scale / query.shape[1]).transpose(1, 2) @ key
+        # Sharing the scale between both factors keeps them, and their sum, within float16.
+        scale = at_least_float32(query.new_ones(())) * self.logit_scale / query.shape[1]
+        root = scale.sqrt().to(query.dtype)
+        logits = (query * root).transpose(1, 2) @ (key * root)
         return value @ logits.softmax(dim=2).transpose(1, 2)

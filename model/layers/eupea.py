@@ -1,9 +1,9 @@
 """Euclidean–Pearson attention (EuPea, eq. 2 and 5–9). It has no parameters."""
 
-import torch
 from torch import Tensor, nn
 
 from skewbox.model.config import EuPeaVariant
+from skewbox.model.layers.precision import at_least_float32
 
 # Keeps a constant map's values and gradients finite.
 _EPSILON = 1e-12
@@ -11,7 +11,7 @@ _EPSILON = 1e-12
 
 def eupea(x: Tensor, variant: EuPeaVariant = "full") -> Tensor:
     """Weights each value of (B, C, H, W) by how far it stands out within its image and channel."""
-    precise = x.to(torch.promote_types(x.dtype, torch.float32))
+    precise = at_least_float32(x)
     centred = precise - precise.mean((2, 3), keepdim=True)
     # Rescaling cancels the variance and both constants of eq. 5, which leaves this.
     squared = centred * centred

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from skewbox.model.layers.precision import at_least_float32
 from skewbox.model.ops.fft_filter import FftFilter
 
 GATE_REDUCTION = 4
@@ -46,8 +47,9 @@ class FrequencySelection(nn.Module):
         self.apply_filter = FftFilter()
 
     def forward(self, x: Tensor) -> Tensor:
-        gate = self.expand(self.squeeze(x.mean((2, 3), keepdim=True))).sigmoid()  # eq. 9
+        precise = at_least_float32(x)
+        means = precise.mean((2, 3), keepdim=True).to(x.dtype)
+        gate = self.expand(self.squeeze(means)).sigmoid()  # eq. 9
         with torch.autocast(x.device.type, enabled=False):
             response = resample_filter(self.filter, x.shape[2], x.shape[3])
-            precise = response.dtype
-            return self.apply_filter(x.to(precise), response, gate.to(precise)).to(x.dtype)
+            return self.apply_filter(precise, response, at_least_float32(gate)).to(x.dtype)

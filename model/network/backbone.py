@@ -40,7 +40,9 @@ class Backbone(nn.Module):
         self.train()
 
     def forward(self, tiles: Tensor) -> list[Tensor]:
-        x = self.stem((tiles.permute(0, 3, 1, 2).to(self.mean.dtype) - self.mean) / self.deviation)
+        # TensorRT can do nothing with bytes but cast them, so the cast comes first.
+        x = (tiles.float().permute(0, 3, 1, 2) - self.mean) / self.deviation
+        x = self.stem(x.to(self.stem[0].get_parameter("weight").dtype))
         levels = []
         for stage in self.stages:
             x = stage(x)

@@ -11,7 +11,8 @@ class BoxHead(nn.Module):
     def __init__(self, *, config: DetectorConfig, class_count: int) -> None:
         super().__init__()
         grid = RoiGrid(
-            strides=BACKBONE_STRIDES,
+            finest_stride=BACKBONE_STRIDES[0],
+            levels=len(BACKBONE_STRIDES),
             size=config.roi_size,
             samples=config.roi_samples,
             finest_size=config.roi_finest_size,
@@ -36,7 +37,7 @@ class BoxHead(nn.Module):
         windows = torch.cat([rois[..., :2], sides, rois[..., 4:]], dim=-1)
         x = self.first(self.pool(table, windows, tile_shape).flatten(2))
         if self.geometry is not None:
-            x = x + self.geometry(_describe(rois))
+            x = x + self.geometry(_describe(rois).to(x.dtype))
         x = self.second(x.relu()).relu()
         return self.classify(x).float(), self.refine(x).float()
 

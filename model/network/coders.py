@@ -148,12 +148,13 @@ def encode_refinement(rois: Tensor, boxes: Tensor) -> Tensor:
         (sides[..., 1] / h).log(),
         _wrap(turn, math.pi / 2),
     ]
-    return torch.stack(deltas, dim=-1) / rois.new_tensor(_REFINEMENT_SCALES)
+    return torch.stack([d / s for d, s in zip(deltas, _REFINEMENT_SCALES, strict=True)], dim=-1)
 
 
 def decode_refinement(rois: Tensor, deltas: Tensor) -> Tensor:
     cx, cy, w, h, angle = rois.unbind(-1)
-    along, across, log_w, log_h, turn = (deltas * deltas.new_tensor(_REFINEMENT_SCALES)).unbind(-1)
+    scaled = zip(deltas.unbind(-1), _REFINEMENT_SCALES, strict=True)
+    along, across, log_w, log_h, turn = (delta * scale for delta, scale in scaled)
     along, across, cos, sin = along * w, across * h, angle.cos(), angle.sin()
     cx, cy = cx + along * cos - across * sin, cy + along * sin + across * cos
     return _canonical(cx, cy, _scaled(w, log_w), _scaled(h, log_h), angle + turn)

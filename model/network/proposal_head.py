@@ -35,6 +35,23 @@ def cell_anchors(config: DetectorConfig, stride: int) -> list[tuple[float, float
     ]
 
 
+class _AnchorGrid(nn.Module):
+    """Its constants are buffers, since a CUDA graph cannot capture a copy from the host."""
+
+    cell: Tensor
+    steps: Tensor
+
+    def __init__(self, config: DetectorConfig, stride: int) -> None:
+        super().__init__()
+        self.register_buffer("cell", torch.tensor(cell_anchors(config, stride)), persistent=False)
+        self.register_buffer("steps", torch.eye(2, 4) * stride, persistent=False)
+
+    def forward(self, level: Tensor) -> Tensor:
+        rows, columns = (torch.arange(n, device=level.device).float() for n in level.shape[2:])
+        shifts = rows[:, None, None, None] * self.steps[1] + columns[:, None, None] * self.steps[0]
+        return (shifts + self.cell).reshape(-1, 4)
+
+
 class _Predictor(nn.Module):
     def __init__(self, *, channels: int, anchors: int, deltas: int, norm: bool) -> None:
         super().__init__()
@@ -55,17 +72,16 @@ class ProposalHead(nn.Module):
     def __init__(self, *, config: DetectorConfig) -> None:
         super().__init__()
         self.coder = PROPOSAL_CODERS[config.proposal_coding]
-        self.strides = config.strides
-        self.cells = [cell_anchors(config, stride) for stride in config.strides]
+        self.anchors = nn.ModuleList(_AnchorGrid(config, stride) for stride in config.strides)
         shared = not config.normalised and config.finest_anchor_split == 1
         self.predictors = nn.ModuleList(
             _Predictor(
                 channels=config.channels,
-                anchors=len(cell),
+                anchors=len(cell_anchors(config, stride)),
                 deltas=self.coder.size,
                 norm=config.normalised,
             )
-            for cell in (self.cells[:1] if shared else self.cells)
+            for stride in (config.strides[:1] if shared else config.strides)
         )
 
     def forward(self, levels: Sequence[Tensor]) -> list[AnchorOutputs]:
@@ -73,7 +89,7 @@ class ProposalHead(nn.Module):
         for index, level in enumerate(levels):
             values = self.predictors[index % len(self.predictors)](level).float()
             outputs.append(
-                AnchorOutputs(self._anchors(index, level), values[..., 0], values[..., 1:])
+                AnchorOutputs(self.anchors[index](level), values[..., 0], values[..., 1:])
             )
         return outputs
 
@@ -82,13 +98,3 @@ class ProposalHead(nn.Module):
         logits, chosen = outputs.logits.topk(torch.sym_min(count, outputs.logits.shape[1]), dim=1)
         deltas = outputs.deltas.gather(1, chosen[..., None].expand(-1, -1, self.coder.size))
         return self.coder.decode(outputs.anchors[chosen], deltas), logits.sigmoid()
-
-    def _anchors(self, index: int, level: Tensor) -> Tensor:
-        def shifts(count: int, axis: list[float]) -> Tensor:
-            steps = torch.arange(count, device=level.device).float()[:, None]
-            return steps * torch.tensor(axis, device=level.device)
-
-        stride = float(self.strides[index])
-        down = shifts(level.shape[2], [0.0, stride, 0.0, 0.0])[:, None, None]
-        across = shifts(level.shape[3], [stride, 0.0, 0.0, 0.0])[:, None]
-        return (down + across + torch.tensor(self.cells[index], device=level.device)).reshape(-1, 4)

@@ -1,22 +1,29 @@
 """Rotated RoIAlign over all pyramid levels at once, as a weighted gather from one table."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 
-@dataclass(frozen=True, kw_only=True)
-class RoiGrid:
-    """Where an RoI is sampled: on which level, and at which points."""
+class RoiGrid(NamedTuple):
+    """Where an RoI is sampled. Each level has twice the stride of the one before."""
 
-    strides: tuple[int, ...]
+    finest_stride: int
+    levels: int
     size: int
     samples: int
     finest_size: float
     pixel_shift: float
+
+    def pooled_shape(self, table: Tensor, rois: Tensor) -> tuple[int, ...]:
+        return *rois.shape[:2], self.size**2, table.shape[2]
+
+    def as_arguments(self) -> tuple[list[int], list[float]]:
+        """In types that a torch op accepts."""
+        return list(self[:4]), list(self[4:])
 
 
 def pack_levels(levels: Sequence[Tensor]) -> Tensor:
@@ -24,20 +31,26 @@ def pack_levels(levels: Sequence[Tensor]) -> Tensor:
     return torch.cat([level.permute(0, 2, 3, 1).flatten(1, 2) for level in levels], dim=1)
 
 
-def bilinear_taps(grid: RoiGrid, rois: Tensor, tile_shape: Tensor) -> list[tuple[Tensor, Tensor]]:
-    """Table rows and weights of the four neighbours of every sample, each (B, R, points).
+def bilinear_taps(
+    grid: RoiGrid, table: Tensor, rois: Tensor, tile_shape: Tensor
+) -> list[tuple[Tensor, Tensor]]:
+    """Rows of the flattened table, and weights, for each sample's four neighbours.
 
-    Points are ordered by cell row, cell column, then sample. Rows count from each tile's start.
+    Each is (B, R, points), with points ordered by cell row, cell column, then sample.
     """
-    strides = torch.tensor(grid.strides, device=rois.device)
+    strides = torch.tensor(
+        [grid.finest_stride << i for i in range(grid.levels)], device=rois.device
+    )
     heights = (tile_shape[0] + strides - 1) // strides
     widths = (tile_shape[1] + strides - 1) // strides
-    starts = (heights * widths).cumsum(0) - heights * widths
+    level_starts = (heights * widths).cumsum(0) - heights * widths
+    tile_starts = torch.arange(table.shape[0], device=table.device) * table.shape[1]
 
     cx, cy, w, h, angle = rois.split(1, dim=2)
     octaves = torch.log2((w * h).sqrt() / grid.finest_size + 1e-6)
-    level = octaves.floor().clamp(0, len(grid.strides) - 1).long()
+    level = octaves.floor().clamp(0, grid.levels - 1).long()
     stride, height, width = (values.to(rois.dtype)[level] for values in (strides, heights, widths))
+    starts = level_starts[level] + tile_starts[:, None, None]
 
     along, across = _unit_points(grid, rois)
     cos, sin = angle.cos() / stride, angle.sin() / stride
@@ -45,7 +58,7 @@ def bilinear_taps(grid: RoiGrid, rois: Tensor, tile_shape: Tensor) -> list[tuple
     y = (cy / stride - grid.pixel_shift) + along * (w * sin) + across * (h * cos)
     columns, rows = _neighbours(x, width), _neighbours(y, height)
     return [
-        ((row * width + column).long() + starts[level], row_weight * column_weight)
+        ((row * width + column).long() + starts, row_weight * column_weight)
         for row, row_weight in rows
         for column, column_weight in columns
     ]
@@ -78,6 +91,100 @@ def _neighbours(position: Tensor, extent: Tensor) -> list[tuple[Tensor, Tensor]]
     return [(low, inside - fraction), (torch.minimum(low + 1, extent - 1), fraction)]
 
 
+def _taps_by_cell(
+    grid: RoiGrid, table: Tensor, rois: Tensor, tile_shape: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Rows and weights, each (B · R · cells, taps)."""
+    taps = zip(*bilinear_taps(grid, table, rois, tile_shape), strict=True)
+    rows, weights = (torch.stack(parts, dim=3).reshape(-1, 4 * grid.samples**2) for parts in taps)
+    return rows, weights / grid.samples**2
+
+
+def _grid(counts: list[int], lengths: list[float]) -> RoiGrid:
+    return RoiGrid._make([*counts, *lengths])
+
+
+@torch.library.custom_op("skewbox::rotated_roi_align", mutates_args=(), device_types="cpu")
+def _pool(
+    table: Tensor, rois: Tensor, tile_shape: Tensor, counts: list[int], lengths: list[float]
+) -> Tensor:
+    grid = _grid(counts, lengths)
+    rows, weights = _taps_by_cell(grid, table, rois, tile_shape)
+    features = table.flatten(0, 1).to(rois.dtype)
+    pooled = F.embedding_bag(rows, features, per_sample_weights=weights, mode="sum")
+    return pooled.reshape(grid.pooled_shape(table, rois)).to(table.dtype)
+
+
+@torch.library.custom_op(
+    "skewbox::rotated_roi_align_backward", mutates_args=("table",), device_types="cpu"
+)
+def _scatter(
+    table: Tensor,
+    rois: Tensor,
+    tile_shape: Tensor,
+    pooled: Tensor,
+    counts: list[int],
+    lengths: list[float],
+) -> None:
+    """Adds the gradient `pooled` into the gradient `table`."""
+    rows, weights = _taps_by_cell(_grid(counts, lengths), table, rois, tile_shape)
+    cells, flat = pooled.flatten(0, 2).to(table.dtype), table.flatten(0, 1)
+    for tap_rows, tap_weights in zip(rows.T.contiguous(), weights.T, strict=True):
+        flat.index_add_(0, tap_rows, cells * tap_weights[:, None])
+
+
+@_pool.register_kernel("cuda")
+def _pool_with_triton(
+    table: Tensor, rois: Tensor, tile_shape: Tensor, counts: list[int], lengths: list[float]
+) -> Tensor:
+    from skewbox.model.ops.kernels.roi_align import launch_roi_align
+
+    pooled = _empty_pooled(table, rois, tile_shape, counts, lengths)
+    launch_roi_align(
+        table.contiguous(), rois.contiguous(), tile_shape, pooled, _grid(counts, lengths)
+    )
+    return pooled
+
+
+@_scatter.register_kernel("cuda")
+def _scatter_with_triton(
+    table: Tensor,
+    rois: Tensor,
+    tile_shape: Tensor,
+    pooled: Tensor,
+    counts: list[int],
+    lengths: list[float],
+) -> None:
+    from skewbox.model.ops.kernels.roi_align import launch_roi_align
+
+    grid = _grid(counts, lengths)
+    launch_roi_align(table, rois.contiguous(), tile_shape, pooled.contiguous(), grid, backward=True)
+
+
+@_pool.register_fake
+def _empty_pooled(
+    table: Tensor, rois: Tensor, tile_shape: Tensor, counts: list[int], lengths: list[float]
+) -> Tensor:
+    return table.new_empty(_grid(counts, lengths).pooled_shape(table, rois))
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    table, rois, tile_shape, *ctx.grid = inputs
+    ctx.table_shape = table.shape
+    ctx.save_for_backward(rois, tile_shape)
+
+
+def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    """RoIs get no gradient. The sums are made in their precision, which is never half."""
+    rois, tile_shape = ctx.saved_tensors
+    to_table = rois.new_zeros(ctx.table_shape)
+    _scatter(to_table, rois, tile_shape, gradient, *ctx.grid)
+    return to_table.to(gradient.dtype), None, None, None, None
+
+
+_pool.register_autograd(_backward, setup_context=_remember)
+
+
 class RotatedRoiAlign(nn.Module):
     """Pools `rois` (B, R, 5) from `table` (B, positions, C) into (B, R, cells, C).
 
@@ -89,23 +196,7 @@ class RotatedRoiAlign(nn.Module):
         self.grid = grid
 
     def forward(self, table: Tensor, rois: Tensor, tile_shape: Tensor) -> Tensor:
-        rows, weights = zip(*self._flat_taps(table, rois, tile_shape), strict=True)
-        taps_per_cell = 4 * self.grid.samples**2
-        pooled = F.embedding_bag(
-            torch.stack(rows, dim=3).reshape(-1, taps_per_cell),
-            table.flatten(0, 1).to(rois.dtype),
-            per_sample_weights=torch.stack(weights, dim=3).reshape(-1, taps_per_cell),
-            mode="sum",
-        )
-        shape = (*rois.shape[:2], self.grid.size**2, table.shape[2])
-        return pooled.reshape(shape) / self.grid.samples**2
-
-    def _flat_taps(
-        self, table: Tensor, rois: Tensor, tile_shape: Tensor
-    ) -> list[tuple[Tensor, Tensor]]:
-        tile_starts = torch.arange(table.shape[0], device=table.device) * table.shape[1]
-        taps = bilinear_taps(self.grid, rois, tile_shape)
-        return [(rows + tile_starts[:, None, None], weights) for rows, weights in taps]
+        return _pool(table, rois, tile_shape, *self.grid.as_arguments())
 
 
 class GatherRotatedRoiAlign(RotatedRoiAlign):
@@ -113,11 +204,11 @@ class GatherRotatedRoiAlign(RotatedRoiAlign):
 
     def forward(self, table: Tensor, rois: Tensor, tile_shape: Tensor) -> Tensor:
         features = table.flatten(0, 1)
-        taps = self._flat_taps(table, rois, tile_shape)
         first, *others = (
-            F.embedding(rows, features) * weights[..., None] for rows, weights in taps
+            F.embedding(rows, features).to(weights.dtype) * weights[..., None]
+            for rows, weights in bilinear_taps(self.grid, table, rois, tile_shape)
         )
         samples = sum(others, first)
-        if self.grid.samples == 1:
-            return samples
-        return samples.unflatten(2, (self.grid.size**2, self.grid.samples**2)).mean(3)
+        if self.grid.samples > 1:
+            samples = samples.unflatten(2, (self.grid.size**2, self.grid.samples**2)).mean(3)
+        return samples.to(table.dtype)

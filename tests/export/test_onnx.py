@@ -6,12 +6,14 @@ import torch
 from skewbox.export.onnx_export import export_onnx
 from skewbox.export.runtimes import load_runtime
 from skewbox.export.runtimes.onnx_cpu import onnxruntime
-from skewbox.model.card import BUNDLED_MODEL, HEAD_FILE, TRUNK_FILE, read_card, write_card
+from skewbox.model.card import BUNDLED_MODEL, graph_files, read_card, write_card
 from skewbox.model.config import PRESETS
 from skewbox.model.network.detector import Detector
 from skewbox.model.weights import save_weights
 from support.geometry import matched_share, random_boxes
 from support.painted import paint
+
+TRUNK_FILE, HEAD_FILE = graph_files()
 
 
 @pytest.fixture(scope="module")

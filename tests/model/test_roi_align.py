@@ -11,8 +11,8 @@ from support.geometry import random_boxes
 
 STRIDES, TILE = (4, 8, 16, 32), (96, 160)
 GRIDS = [
-    RoiGrid(strides=STRIDES, size=7, samples=2, finest_size=14, pixel_shift=0.5),
-    RoiGrid(strides=STRIDES, size=3, samples=1, finest_size=10, pixel_shift=0.0),
+    RoiGrid(finest_stride=4, levels=4, size=7, samples=2, finest_size=14, pixel_shift=0.5),
+    RoiGrid(finest_stride=4, levels=4, size=3, samples=1, finest_size=10, pixel_shift=0.0),
 ]
 
 

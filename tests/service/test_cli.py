@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from skewbox.model.boxes import corners
-from skewbox.model.card import BUNDLED_MODEL, TRUNK_FILE, read_card
+from skewbox.model.card import BUNDLED_MODEL, read_card
 from support.geometry import feature_boxes, matched_share
 from support.painted import paint
 from support.processes import SKEWBOX, skewbox, wait_until
@@ -94,7 +94,7 @@ def test_validation_images_are_never_trained_on(data, tmp_path):
 
 def test_export_repairs_a_damaged_graph_and_torch_gives_the_same_boxes(image, tmp_path):
     model = shutil.copytree(BUNDLED_MODEL, tmp_path / "model")
-    (model / TRUNK_FILE).write_bytes(b"damaged")
+    (model / "trunk.onnx").write_bytes(b"damaged")
     assert_fails(skewbox("detect", image, "--model", model), "skewbox export")
     assert skewbox("export", model).returncode == 0
     exported, reference = (
