@@ -10,8 +10,7 @@ from pathlib import Path
 
 from scenes import mosaic
 
-from skewbox.export.runtimes import load_runtime
-from skewbox.model.card import BUNDLED_MODEL
+from skewbox.service.cli.shared import chosen_runtime
 from skewbox.service.scene.batcher import Batcher
 
 SIDE, COUNT = 1024, 8
@@ -20,7 +19,7 @@ SIDE, COUNT = 1024, 8
 def main(folder, backend="auto"):
     scene = mosaic(Path(folder), SIDE * COUNT)
     tiles = scene.reshape(COUNT, SIDE, COUNT, SIDE, 3).swapaxes(1, 2).reshape(-1, SIDE, SIDE, 3)
-    with Batcher(load_runtime(BUNDLED_MODEL, backend)) as batcher:
+    with Batcher(chosen_runtime(None, backend, None)) as batcher:
 
         def milliseconds_each(some):
             started = time.perf_counter()

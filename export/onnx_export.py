@@ -11,11 +11,12 @@ from pathlib import Path
 from typing import Any
 
 import onnx
+import onnx.compose
 import torch
 from torch import Tensor, nn
 from torch.export import Dim
 
-from skewbox.export.names import DOMAIN, PLUGIN_VERSION
+from skewbox.export.names import DOMAIN, HEAD_OUTPUTS, PLUGIN_VERSION, TRUNK_OUTPUTS
 from skewbox.model.card import graph_files
 from skewbox.model.config import Precision
 from skewbox.model.files import replacing
@@ -76,7 +77,7 @@ def _trunk_graph(detector: Detector) -> onnx.ModelProto:
     model = _trace(
         Trunk(detector),
         {"tiles": (tiles, {0: "batch", 1: "height", 2: "width"})},
-        ["pyramid", "proposals", "proposal_scores", "proposal_levels"],
+        TRUNK_OUTPUTS,
     )
     if filters:
         inputs: Inputs = {
@@ -98,12 +99,12 @@ def _head_graph(detector: Detector) -> onnx.ModelProto:
         "rois": (torch.ones(2, 3, 5), {0: "batch", 1: "rois"}),
         "tile_shape": (torch.tensor([64, 64]), {}),
     }
-    model = _trace(Head(detector), inputs, ["boxes", "class_scores"])
+    model = _trace(Head(detector), inputs, HEAD_OUTPUTS)
     _define(model, "RotatedRoiAlign", _trace(GatherRotatedRoiAlign(grid), inputs, ["pooled"]))
     return model
 
 
-def _trace(module: nn.Module, inputs: Inputs, outputs: list[str]) -> onnx.ModelProto:
+def _trace(module: nn.Module, inputs: Inputs, outputs: Sequence[str]) -> onnx.ModelProto:
     def free(name: str) -> Any:
         return 32 * Dim(f"coarsest_{name}", min=2) if name in ("height", "width") else Dim.DYNAMIC
 
@@ -113,7 +114,7 @@ def _trace(module: nn.Module, inputs: Inputs, outputs: list[str]) -> onnx.ModelP
             module.eval(),
             tuple(example for example, _ in inputs.values()),
             input_names=list(inputs),
-            output_names=outputs,
+            output_names=list(outputs),
             dynamic_shapes=[
                 {i: free(name) for i, name in axes.items()} for _, axes in inputs.values()
             ],
@@ -144,7 +145,7 @@ def _tidy(model: onnx.ModelProto, inputs: Inputs) -> None:
 
 def _define(model: onnx.ModelProto, name: str, body: onnx.ModelProto) -> None:
     """Adds `body` to `model` as the function behind its `name` nodes."""
-    graph = body.graph
+    graph = onnx.compose.add_prefix_graph(body.graph, f"{name}/")
     constants = [
         onnx.helper.make_node("Constant", [], [t.name], value=t) for t in graph.initializer
     ]

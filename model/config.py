@@ -1,12 +1,14 @@
 """The shape of a detector. The defaults are Oriented R-CNN R50 in MMRotate's conventions."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import AfterValidator, BaseModel, ConfigDict
 
 BACKBONE_STRIDES = (4, 8, 16, 32)
 # No detection is reported below this score.
 SCORE_FLOOR = 0.05
+# TensorRT's limit. Every backend keeps to it, so that all give the same boxes.
+MAX_TOP_K = 3840
 
 DualDomain = Literal["none", "sas", "fas", "full"]
 EuPeaVariant = Literal["none", "full", "distance", "correlation", "absolute"]
@@ -30,7 +32,7 @@ class InputScaling(Record):
 class Selection(Record):
     """Which proposals and detections survive. None of it affects the weights."""
 
-    proposals_per_level: int = 2000
+    proposals_per_level: Annotated[int, AfterValidator(lambda count: min(count, MAX_TOP_K))] = 2000
     min_proposal_score: float = 0.0
     # Midpoint offsets can describe a line, which refinement cannot widen and NMS cannot remove.
     min_proposal_side: float = 0.0
@@ -112,7 +114,7 @@ PRESETS: dict[str, DetectorConfig] = {
         head_width=256,
         head_sees_geometry=True,
         selection=Selection(
-            proposals_per_level=3840,
+            proposals_per_level=MAX_TOP_K,
             min_proposal_score=0.08,
             min_proposal_side=2.0,
             proposal_max_iou=0.5,

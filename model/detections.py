@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -34,16 +34,22 @@ class Detections:
         return type(self)(self.boxes[chosen], self.scores[chosen], self.labels[chosen])
 
 
-def select_proposals(boxes: Floats, scores: Floats, levels: Ints, selection: Selection) -> Ints:
-    """Indices of one tile's distinct proposals that score, best first and without a cap."""
-    has_area = boxes[:, 3] > selection.min_proposal_side
-    scoring = np.flatnonzero((scores >= selection.min_proposal_score) & has_area)
-    groups: Ints
-    if selection.rotated_proposal_nms:
-        shapes, groups = boxes[scoring], np.zeros_like(scoring)
-    else:
-        shapes, groups = upright_hulls(boxes[scoring]), levels[scoring]
-    return scoring[rotated_nms(shapes, scores[scoring], groups, max_iou=selection.proposal_max_iou)]
+def is_usable(boxes: Any, scores: Any, selection: Selection) -> Any:
+    """Which proposals are worth refining. Takes arrays or tensors."""
+    return (scores > selection.min_proposal_score) & (boxes[..., 3] > selection.min_proposal_side)
+
+
+def select_proposals(boxes: Floats, scores: Floats, selection: Selection) -> tuple[Floats, Floats]:
+    """One tile's distinct proposals and their scores, best first and without a cap.
+
+    Takes boxes (levels, count, 5) and scores (levels, count).
+    """
+    levels, places = np.nonzero(is_usable(boxes, scores, selection))
+    boxes, scores = boxes[levels, places], scores[levels, places]
+    rotated = selection.rotated_proposal_nms
+    shapes, groups = (boxes, 0 * levels) if rotated else (upright_hulls(boxes), levels)
+    kept = rotated_nms(shapes, scores, groups, max_iou=selection.proposal_max_iou)
+    return boxes[kept], scores[kept]
 
 
 def select_detections(

@@ -13,6 +13,10 @@ class BackendError(SkewboxError):
     """The backend or precision that was asked for cannot run."""
 
 
+class DeviceLostError(SkewboxError):
+    """The GPU has failed, and only a new process can use it again."""
+
+
 class DataError(SkewboxError):
     """A labelled data set cannot be used."""
 

@@ -7,6 +7,7 @@ import platformdirs
 from pydantic import Field, PositiveInt, SecretStr, ValidationError
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
+from skewbox.model.card import BUNDLED_MODEL
 from skewbox.service.scene.errors import OptionError
 from skewbox.service.scene.options import CommaSeparated, describe_invalid
 
@@ -24,12 +25,22 @@ class Settings(BaseSettings):
 
     api_key: SecretStr | None = None
     allow_anonymous: bool = False
+    # Where a container's port is published, which then counts instead of `host`.
+    published_on: str | None = None
 
     max_upload_bytes: PositiveInt = 4 << 30
     max_pixels: PositiveInt = 2_500_000_000
     # Requests that upload or wait their turn, and those among them that are being searched.
     max_requests: PositiveInt = 32
     max_scenes: PositiveInt = 8
+
+    @property
+    def models(self) -> list[Path]:
+        return self.model or [BUNDLED_MODEL]
+
+    @property
+    def engine_cache(self) -> Path:
+        return self.data_dir / "engines"
 
     @classmethod
     def load(cls, **flags: Any) -> Self:

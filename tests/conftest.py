@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from skewbox.export.gpu import gpu_identity
+from skewbox.model.card import BUNDLED_MODEL
 
 # No test may reach beyond loopback, even by a library's default.
 os.environ.update(ORT_DISABLE_TELEMETRY="1", AWS_EC2_METADATA_DISABLED="true", PROJ_NETWORK="OFF")
@@ -25,6 +26,20 @@ def server(tmp_path_factory):
 
     with serving(tmp_path_factory.mktemp("server")) as running:
         yield running
+
+
+@pytest.fixture(scope="session")
+def paper_model(tmp_path_factory):
+    """The papers' architecture with both additions, narrowed so that it exports quickly."""
+    from support.models import random_model
+
+    narrow = {"backbone": "resnet18", "channels": 16, "head_width": 32, "eupea": "full"}
+    return random_model(tmp_path_factory.mktemp("paper"), "ad3i-r50", exported=True, **narrow)
+
+
+@pytest.fixture(params=["bundled", "paper"])
+def model(request):
+    return BUNDLED_MODEL if request.param == "bundled" else request.getfixturevalue("paper_model")
 
 
 @pytest.fixture(scope="session")

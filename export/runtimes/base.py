@@ -8,6 +8,7 @@ import numpy as np
 
 from skewbox.model.boxes import Floats, Ints, Pixels
 from skewbox.model.card import ModelCard
+from skewbox.model.config import Precision
 from skewbox.model.detections import Detections, select_detections, select_proposals
 
 
@@ -21,7 +22,9 @@ class TileResult:
 class Runtime(Protocol):
     card: ModelCard
     backend: str
-    precision: str
+    precision: Precision
+    # Each faster choice that failed, and why.
+    warnings: tuple[str, ...]
     # How many calls to `detect` should run at once, and the most tiles that one should take.
     streams: int
     batch_size: int
@@ -32,19 +35,21 @@ class Runtime(Protocol):
 
 
 class TrunkOutputs(NamedTuple):
-    """Shaped (B, positions, C), (B, K, 5), (B, K) and (K,). Each level is sorted best first."""
+    """Shaped (B, positions, C), (B, levels, count, 5) and (B, levels, count), best first."""
 
     pyramid: Floats
     proposals: Floats
     scores: Floats
-    levels: Ints
 
 
-class HostRuntime(ABC):
-    """Selects proposals on the host, so that the head runs only on those that score."""
+class TwoStageRuntime(ABC):
+    """Unless a subclass does better, selects proposals on the host and refines only those."""
 
     card: ModelCard
-    precision = "fp32"
+    backend: str
+    precision: Precision = "fp32"
+    warnings: tuple[str, ...] = ()
+    streams = 1
     # A CPU gains nothing from larger batches, and they change how its sums round.
     batch_size = 1
 
@@ -56,24 +61,19 @@ class HostRuntime(ABC):
         """Boxes (B, R, 5) and class scores (B, R, classes)."""
 
     def detect(self, tiles: Pixels) -> list[TileResult]:
-        trunk = self.run_trunk(tiles)
-        tile_shape = np.array(tiles.shape[1:3], np.int64)
-        return [self._finish(trunk, index, tile_shape) for index in range(len(tiles))]
+        selection, tile_shape = self.card.detector.selection, np.array(tiles.shape[1:3], np.int64)
+        cap, results = selection.max_proposals, []
+        for pyramid, proposals, proposal_scores in zip(*self.run_trunk(tiles), strict=True):
+            rois, scores = select_proposals(proposals, proposal_scores, selection)
+            found = Detections.join([])
+            if len(rois):
+                boxes, class_scores = self.run_head(pyramid[None], rois[None, :cap], tile_shape)
+                found = select_detections(boxes[0], class_scores[0], scores[:cap], selection)
+            best_cut = max(proposal_scores[:, -1].max(), scores[cap:].max(initial=0))
+            results.append(TileResult(found, bool(best_cut > selection.crowded_score)))
+        return results
 
-    def _finish(self, trunk: TrunkOutputs, index: int, tile_shape: Ints) -> TileResult:
-        selection = self.card.detector.selection
-        proposals, scores = trunk.proposals[index], trunk.scores[index]
-        distinct = select_proposals(proposals, scores, trunk.levels, selection)
-        chosen, cut = np.split(distinct, [selection.max_proposals])
 
-        counts = np.bincount(trunk.levels)
-        last_of_full_levels = (np.cumsum(counts) - 1)[counts == selection.proposals_per_level]
-        crowded = bool(
-            (scores[np.append(cut, last_of_full_levels)] > selection.crowded_score).any()
-        )
-        if not len(chosen):
-            return TileResult(Detections.join([]), crowded)
-        pyramid = trunk.pyramid[index : index + 1]
-        boxes, class_scores = self.run_head(pyramid, proposals[None, chosen], tile_shape)
-        found = select_detections(boxes[0], class_scores[0], scores[chosen], selection)
-        return TileResult(found, crowded)
+def gpu_batch_size(card: ModelCard) -> int:
+    """A power of two: 16 for nano and 4 for the papers' models, which is a few gigabytes."""
+    return min(16, 1 << max(0, (1024 // card.detector.channels).bit_length() - 1))

@@ -1,31 +1,30 @@
-"""Eager PyTorch on the CPU in float32: the reference for every other backend."""
+"""Eager PyTorch. On the CPU in float32, it is the reference for the exported graphs."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
-from skewbox.export.runtimes.base import HostRuntime, TrunkOutputs
-from skewbox.model.boxes import Floats, Ints, Pixels
+from skewbox.export.runtimes.device import DeviceRuntime
 from skewbox.model.card import read_card
+from skewbox.model.config import Precision
 from skewbox.model.network.detector import Head, Trunk
+from skewbox.model.network.inference import for_inference
 from skewbox.model.weights import load_detector
 
 
-class TorchRuntime(HostRuntime):
+class TorchRuntime(DeviceRuntime):
     backend = "torch"
-    # PyTorch spreads each call over the cores itself.
-    streams = 1
 
-    def __init__(self, folder: Path) -> None:
-        self.card = read_card(folder)
-        detector = load_detector(folder)
+    def __init__(self, folder: Path, precision: Precision = "fp32", device: str = "cpu") -> None:
+        super().__init__(read_card(folder), precision, torch.device(device))
+        detector = for_inference(load_detector(folder), precision)
+        detector.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self._trunk, self._head = Trunk(detector), Head(detector)
 
-    @torch.inference_mode()
-    def run_trunk(self, tiles: Pixels) -> TrunkOutputs:
-        return TrunkOutputs(*(output.numpy() for output in self._trunk(torch.from_numpy(tiles))))
+    def trunk(self, tiles: Tensor) -> Sequence[Tensor]:
+        return self._trunk(tiles)
 
-    @torch.inference_mode()
-    def run_head(self, pyramid: Floats, rois: Floats, tile_shape: Ints) -> tuple[Floats, Floats]:
-        boxes, class_scores = self._head(*map(torch.from_numpy, (pyramid, rois, tile_shape)))
-        return boxes.numpy(), class_scores.numpy()
+    def head(self, pyramid: Tensor, rois: Tensor, tile_shape: Tensor) -> Sequence[Tensor]:
+        return self._head(pyramid, rois, tile_shape)

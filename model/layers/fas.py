@@ -50,6 +50,6 @@ class FrequencySelection(nn.Module):
         precise = at_least_float32(x)
         means = precise.mean((2, 3), keepdim=True).to(x.dtype)
         gate = self.expand(self.squeeze(means)).sigmoid()  # eq. 9
-        with torch.autocast(x.device.type, enabled=False):
+        with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
             response = resample_filter(self.filter, x.shape[2], x.shape[3])
             return self.apply_filter(precise, response, at_least_float32(gate)).to(x.dtype)

@@ -29,6 +29,13 @@ def _scaled(size: Tensor, log_scale: Tensor) -> Tensor:
     return size * log_scale.clamp(-MAX_LOG_SCALE, MAX_LOG_SCALE).exp()
 
 
+def hull_sides(boxes: Tensor) -> Tensor:
+    """The width and height of the upright rectangle round each box."""
+    w, h, angle = boxes[..., 2:].unbind(-1)
+    cos, sin = angle.cos().abs(), angle.sin().abs()
+    return torch.stack([w * cos + h * sin, w * sin + h * cos], dim=-1)
+
+
 class UprightCoder:
     """Faster R-CNN's four deltas of a box's upright hull."""
 
@@ -36,7 +43,7 @@ class UprightCoder:
 
     def encode(self, anchors: Tensor, boxes: Tensor) -> Tensor:
         shift = (boxes[..., :2] - anchors[..., :2]) / anchors[..., 2:]
-        return torch.cat([shift, (self._hull_sides(boxes) / anchors[..., 2:]).log()], dim=-1)
+        return torch.cat([shift, (hull_sides(boxes) / anchors[..., 2:]).log()], dim=-1)
 
     def decode(self, anchors: Tensor, deltas: Tensor) -> Tensor:
         cx, cy, width, height = self._decode_hull(anchors, deltas)
@@ -45,12 +52,6 @@ class UprightCoder:
     def distance(self, deltas: Tensor, targets: Tensor, beta: float) -> Tensor:
         """The regression loss of each row."""
         return F.smooth_l1_loss(deltas, targets, beta=beta, reduction="none").sum(-1)
-
-    @staticmethod
-    def _hull_sides(boxes: Tensor) -> Tensor:
-        w, h, angle = boxes[..., 2:].unbind(-1)
-        cos, sin = angle.cos().abs(), angle.sin().abs()
-        return torch.stack([w * cos + h * sin, w * sin + h * cos], dim=-1)
 
     @staticmethod
     def _decode_hull(anchors: Tensor, deltas: Tensor) -> tuple[Tensor, ...]:
@@ -72,7 +73,7 @@ class MidpointCoder(UprightCoder):
         angle = torch.where(rising, angle, angle - math.pi / 2)
         cos, sin = angle.cos(), angle.sin()
         offsets = torch.stack([w * cos + h * sin, w * sin + h * cos], dim=-1) / 2
-        alpha, beta = (offsets / self._hull_sides(boxes)).unbind(-1)
+        alpha, beta = (offsets / hull_sides(boxes)).unbind(-1)
         return torch.cat([super().encode(anchors, boxes), self._pack(alpha, beta)], dim=-1)
 
     def decode(self, anchors: Tensor, deltas: Tensor) -> Tensor:

@@ -45,19 +45,16 @@ class Detector(nn.Module):
 
 
 class Trunk(nn.Module):
-    """Tiles to the pyramid table, and each level's best proposals, scores and level numbers."""
+    """Tiles to the pyramid table, and each level's best proposals and their scores."""
 
     def __init__(self, detector: Detector) -> None:
         super().__init__()
         self.detector = detector
 
-    def forward(self, tiles: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    def forward(self, tiles: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         table, outputs = self.detector(tiles)
         count = self.detector.config.selection.proposals_per_level
-        best = [self.detector.proposal_head.best(level, count) for level in outputs]
-        boxes, scores = zip(*best, strict=True)
-        levels = [torch.full_like(s[0], i, dtype=torch.int64) for i, s in enumerate(scores)]
-        return table, torch.cat(boxes, dim=1), torch.cat(scores, dim=1), torch.cat(levels)
+        return table, *self.detector.proposal_head.best(outputs, count)
 
 
 class Head(nn.Module):

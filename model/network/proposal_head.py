@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from skewbox.model.config import DetectorConfig
@@ -12,6 +13,7 @@ from skewbox.model.network.coders import PROPOSAL_CODERS
 from skewbox.model.network.pyramid import convolution
 
 _PRIOR = 0.01
+_NEVER = -1e4
 
 
 class AnchorOutputs(NamedTuple):
@@ -93,8 +95,16 @@ class ProposalHead(nn.Module):
             )
         return outputs
 
-    def best(self, outputs: AnchorOutputs, count: int) -> tuple[Tensor, Tensor]:
-        """Boxes (B, K, 5) and scores (B, K) of a level's best `count` anchors, or of all it has."""
-        logits, chosen = outputs.logits.topk(torch.sym_min(count, outputs.logits.shape[1]), dim=1)
-        deltas = outputs.deltas.gather(1, chosen[..., None].expand(-1, -1, self.coder.size))
-        return self.coder.decode(outputs.anchors[chosen], deltas), logits.sigmoid()
+    def best(self, levels: Sequence[AnchorOutputs], count: int) -> tuple[Tensor, Tensor]:
+        """Boxes (B, levels, count, 5) and scores (B, levels, count) of the best anchors, in order.
+
+        A level with too few is padded with scores of zero, so that the shapes are always the same.
+        """
+        boxes, scores = [], []
+        for anchors, logits, deltas in levels:
+            best, chosen = F.pad(logits, (0, count), value=_NEVER).topk(count, dim=1)
+            chosen = chosen.clamp(max=logits.shape[1] - 1)
+            deltas = deltas.gather(1, chosen[..., None].expand(-1, -1, self.coder.size))
+            boxes.append(self.coder.decode(anchors[chosen], deltas))
+            scores.append(best.sigmoid())
+        return torch.stack(boxes, dim=1), torch.stack(scores, dim=1)

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from skewbox.model.boxes import Floats, Ints
 from skewbox.model.data.labelled import Objects
-from skewbox.model.detections import select_proposals
 from skewbox.model.network.coders import decode_refinement, encode_refinement
 from skewbox.model.network.detector import Detector
 from skewbox.model.network.proposal_head import AnchorOutputs
+from skewbox.model.network.selection import rank_proposals
 from skewbox.model.overlap import paired_iou
 from skewbox.model.training.anchor_targets import (
     BACKGROUND,
@@ -112,18 +112,12 @@ class Objective:
 
     @torch.no_grad()
     def _proposals(self, levels: Sequence[AnchorOutputs]) -> list[Floats]:
-        count = self.recipe.proposals_per_level
-        best = [self.detector.proposal_head.best(level, count) for level in levels]
-        boxes, scores = (_host(torch.cat(parts, dim=1)) for parts in zip(*best, strict=True))
-        numbers = np.repeat(np.arange(len(best)), [own.shape[1] for _, own in best])
-        chosen = [
-            select_proposals(*own, numbers, self.selection)
-            for own in zip(boxes, scores, strict=True)
-        ]
-        return [
-            own[keep[: self.selection.max_proposals]]
-            for own, keep in zip(boxes, chosen, strict=True)
-        ]
+        best = self.detector.proposal_head.best(levels, self.recipe.proposals_per_level)
+        ranked = (
+            _host(t[:, : self.selection.max_proposals])
+            for t in rank_proposals(*best, self.selection)
+        )
+        return [boxes[scores >= 0] for boxes, scores in zip(*ranked, strict=True)]
 
     def _head_losses(
         self,

@@ -16,17 +16,21 @@ def is_loopback(host: str | None) -> bool:
         return False
 
 
+def check_exposure(settings: Settings) -> None:
+    address = settings.published_on or settings.host
+    if not (settings.api_key or settings.allow_anonymous or is_loopback(address.strip("[]"))):
+        raise OptionError(
+            f"listening on {address} would let anyone use the server; set SKEWBOX_API_KEY, or "
+            "SKEWBOX_ALLOW_ANONYMOUS=true on a network that you trust"
+        )
+
+
 class Gate:
     """A dependency that refuses a request by its headers, before its body is read."""
 
     def __init__(self, settings: Settings) -> None:
         self._key = settings.api_key.get_secret_value().encode() if settings.api_key else None
         self._any_host = settings.allow_anonymous
-        if not (self._key or self._any_host or is_loopback(settings.host)):
-            raise OptionError(
-                f"listening on {settings.host} would let anyone use the server; set "
-                "SKEWBOX_API_KEY, or SKEWBOX_ALLOW_ANONYMOUS=true on a network that you trust"
-            )
 
     async def __call__(self, request: Request) -> None:
         if self._key:

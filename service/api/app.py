@@ -41,7 +41,11 @@ def create_app(settings: Settings, batchers: Mapping[str, Batcher], uploads: Pat
         return {
             "models": [
                 runtime.card.model_dump(exclude={"detector"})
-                | {"backend": runtime.backend, "precision": runtime.precision}
+                | {
+                    "backend": runtime.backend,
+                    "precision": runtime.precision,
+                    "warnings": runtime.warnings,
+                }
                 for runtime in runtimes
             ]
         }

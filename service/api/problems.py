@@ -10,6 +10,7 @@ from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from skewbox.model.errors import BackendError, DeviceLostError
 from skewbox.service.scene.errors import (
     OptionError,
     TooLargeError,
@@ -25,6 +26,8 @@ _STATUSES: dict[type[Exception], int] = {
     UnknownFormatError: 415,
     UnusableImageError: 422,
     OptionError: 422,
+    BackendError: 503,
+    DeviceLostError: 503,
 }
 
 
@@ -46,7 +49,8 @@ async def _handle(request: Request, error: Exception) -> JSONResponse:
     if isinstance(error, RequestValidationError):
         return problem(422, describe_invalid(error.errors()))
     if type(error) in _STATUSES:
-        return problem(_STATUSES[type(error)], str(error))
+        status = _STATUSES[type(error)]
+        return problem(status, str(error), {"Retry-After": "10"} if status == 503 else None)
     return problem(500, "the server failed; its log has the cause")
 
 

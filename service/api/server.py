@@ -1,5 +1,7 @@
 """Loads and warms the models, then listens."""
 
+import logging
+import os
 import signal
 import sys
 from contextlib import ExitStack
@@ -7,32 +9,46 @@ from contextlib import ExitStack
 import numpy as np
 import uvicorn
 
-from skewbox.export.runtimes import load_runtime
-from skewbox.model.card import BUNDLED_MODEL
-from skewbox.model.errors import ModelError
+from skewbox.export.backends import load_runtime
+from skewbox.model.errors import DeviceLostError, ModelError
 from skewbox.model.nms import rotated_nms
+from skewbox.service.api.access import check_exposure
 from skewbox.service.api.app import create_app
 from skewbox.service.api.uploads import upload_folder
 from skewbox.service.scene.batcher import Batcher
 from skewbox.service.settings import Settings
 
+_log = logging.getLogger(__name__)
+
 
 def serve(settings: Settings) -> None:
+    check_exposure(settings)
     with ExitStack() as stack:
         batchers: dict[str, Batcher] = {}
-        for folder in settings.model or [BUNDLED_MODEL]:
-            runtime = load_runtime(folder, settings.backend, settings.precision)
+        for folder in settings.models:
+            runtime = load_runtime(
+                folder, settings.engine_cache, settings.backend, settings.precision
+            )
             if runtime.card.name in batchers:
                 raise ModelError(
                     f"two models are named {runtime.card.name}; rename one in its card"
                 )
-            batchers[runtime.card.name] = stack.enter_context(Batcher(runtime))
+            batchers[runtime.card.name] = stack.enter_context(Batcher(runtime, _exit_for_restart))
+            _log.info(
+                "Serving %s on %s in %s", runtime.card.name, runtime.backend, runtime.precision
+            )
         app = create_app(settings, batchers, stack.enter_context(upload_folder(settings.data_dir)))
         for batcher in batchers.values():
             _warm(batcher)
         # Uvicorn raises SIGTERM again once it has finished, which must still unwind this stack.
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
         uvicorn.run(app, host=settings.host, port=settings.port)
+
+
+def _exit_for_restart(error: DeviceLostError) -> None:
+    """A tidy shutdown could hang on the GPU, and staying up would only look healthy."""
+    _log.critical("Exiting, since %s", error)
+    os._exit(70)
 
 
 def _warm(batcher: Batcher) -> None:

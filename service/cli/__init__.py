@@ -1,11 +1,12 @@
 """The `skewbox` command. Each command imports its libraries when it runs, so that help is quick."""
 
+import logging
 import sys
 
 import typer
 
 from skewbox.model.errors import SkewboxError
-from skewbox.service.cli import detect, evaluate, export, serve, train
+from skewbox.service.cli import check, detect, evaluate, export, serve, train
 
 _TRAIN_EXTRA = {"torch", "torchvision", "timm", "safetensors", "onnx", "onnxscript", "cv2"}
 
@@ -21,9 +22,13 @@ app.command("detect")(detect.command)
 app.command("train")(train.command)
 app.command("eval")(evaluate.command)
 app.command("export")(export.command)
+app.command("check")(check.command)
 
 
 def main() -> None:
+    log = logging.getLogger("skewbox")
+    log.setLevel(logging.INFO)
+    log.addHandler(logging.StreamHandler())
     try:
         app()
     except (SkewboxError, OSError) as error:

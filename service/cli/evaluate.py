@@ -14,6 +14,7 @@ from skewbox.service.cli.shared import (
     messages,
     progress_bar,
 )
+from skewbox.service.scene.errors import OptionError
 
 
 def command(
@@ -24,14 +25,20 @@ def command(
     backend: Backend = None,
     precision: Precision = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON instead of a table")] = False,
+    record: Annotated[
+        bool, Option("--record", help="Write the result into the card of --model")
+    ] = False,
 ) -> None:
     """Score a model on labelled images: average precision at IoU 0.5, by class.
 
     Example: skewbox eval --data dota/val
     """
+    from skewbox.model.card import write_card
     from skewbox.service.cli.labels import print_scores, read_split
-    from skewbox.service.learning.evaluation import evaluate
+    from skewbox.service.learning.evaluation import evaluate, with_evaluation
 
+    if record and model is None:
+        raise OptionError("--record needs --model, the folder whose card it writes")
     labels = read_split(data, "val")
     runtime = chosen_runtime(model, backend, precision)
     if unknown := {name for own in labels.values() for name in own.names} - set(
@@ -46,3 +53,5 @@ def command(
         print(evaluation.accuracy.model_dump_json(indent=2))
     else:
         print_scores(evaluation)
+    if record and model is not None:
+        write_card(with_evaluation(runtime.card, evaluation), model)

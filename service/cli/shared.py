@@ -13,8 +13,8 @@ if TYPE_CHECKING:
     from skewbox.export.runtimes.base import Runtime
 
 Model = Annotated[Path | None, typer.Option(help="A model folder. Default: the bundled model")]
-Backend = Annotated[str | None, typer.Option(help="auto, onnxruntime or torch")]
-Precision = Annotated[str | None, typer.Option(help="auto or fp32")]
+Backend = Annotated[str | None, typer.Option(help="auto, tensorrt, cuda, onnxruntime or torch")]
+Precision = Annotated[str | None, typer.Option(help="auto, fp32 or fp16")]
 
 # File and class names are text, never markup.
 messages = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -22,11 +22,19 @@ messages = Console(stderr=True, markup=False, highlight=False, emoji=False, soft
 _SECONDS_BETWEEN_LOG_LINES = 30
 
 
-def chosen_runtime(model: Path | None, backend: str | None, precision: str | None) -> "Runtime":
-    from skewbox.export.runtimes import load_runtime
-    from skewbox.model.card import BUNDLED_MODEL
+def chosen_runtime(
+    model: Path | None, backend: str | None, precision: str | None, data_dir: Path | None = None
+) -> "Runtime":
+    """By the flags that were given, and otherwise by the same variables as the server."""
+    from skewbox.export.backends import load_runtime
+    from skewbox.service.settings import Settings
 
-    return load_runtime(model or BUNDLED_MODEL, backend or "auto", precision or "auto")
+    settings = Settings.load(
+        model=model and [model], backend=backend, precision=precision, data_dir=data_dir
+    )
+    return load_runtime(
+        settings.models[0], settings.engine_cache, settings.backend, settings.precision
+    )
 
 
 @contextmanager

@@ -7,12 +7,12 @@ from pathlib import Path
 from statistics import mean
 
 from skewbox.export.runtimes.base import Runtime
-from skewbox.model.card import COMMON_CLASS_SIZE, Accuracy
+from skewbox.model.card import COMMON_CLASS_SIZE, Accuracy, ModelCard
 from skewbox.model.config import SCORE_FLOOR
 from skewbox.model.data.dota import LabelFile
 from skewbox.model.detections import Detections
 from skewbox.model.errors import DataError
-from skewbox.model.scoring import Ranking, rank_by_class
+from skewbox.model.scoring import Ranking, best_threshold, rank_by_class
 from skewbox.service.scene.batcher import Batcher
 from skewbox.service.scene.options import DetectOptions
 from skewbox.service.scene.pipeline import detect
@@ -64,6 +64,19 @@ def evaluate(
         ap50={name: round(value, 2) for name, value in ap50.items()},
     )
     return Evaluation(accuracy, rankings, common)
+
+
+def with_evaluation(card: ModelCard, evaluation: Evaluation) -> ModelCard:
+    """A float32 result also sets the default threshold. A half-precision one is its companion."""
+    new, old = evaluation.accuracy, card.accuracy
+    if new.precision == "fp32":
+        threshold = best_threshold(list(evaluation.rankings.values()))
+        return card.model_copy(
+            update={"accuracy": new, "fp16_accuracy": None, "min_score": threshold}
+        )
+    if old is None or (old.data, old.images) != (new.data, new.images):
+        raise DataError("record the fp32 accuracy on the same data first")
+    return card.model_copy(update={"fp16_accuracy": new})
 
 
 def folder_name(folder: Path) -> str:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from skewbox.export.onnx_export import export_onnx
-from skewbox.export.runtimes import load_runtime
+from skewbox.export.runtimes.onnx_cpu import OnnxCpuRuntime
 from skewbox.model.card import CARD_FILE, ModelCard, read_card, write_card
 from skewbox.model.config import PRESETS
 from skewbox.model.data.dota import LabelFile, class_order
@@ -17,7 +17,12 @@ from skewbox.model.training.checkpoint import CHECKPOINT_FILE, load_checkpoint
 from skewbox.model.training.recipe import RECIPES
 from skewbox.model.training.run import OnStep, finish_run, start_run
 from skewbox.model.weights import save_weights
-from skewbox.service.learning.evaluation import Evaluation, check_scorable, evaluate, folder_name
+from skewbox.service.learning.evaluation import (
+    Evaluation,
+    check_scorable,
+    evaluate,
+    folder_name,
+)
 from skewbox.service.learning.images import ImageFile, MemoryBudget
 from skewbox.service.scene.search import OnProgress
 
@@ -70,7 +75,7 @@ def train(
     export_onnx(detector, output)
     evaluation = None
     if validation is not None:
-        evaluation = evaluate(load_runtime(output), validation, on_evaluation)
+        evaluation = evaluate(OnnxCpuRuntime(output), validation, on_evaluation)
         threshold = best_threshold(list(evaluation.rankings.values()))
         write_card(
             card.model_copy(update={"accuracy": evaluation.accuracy, "min_score": threshold}),

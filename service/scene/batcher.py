@@ -2,6 +2,7 @@
 
 import threading
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Self
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from skewbox.export.runtimes.base import Runtime, TileResult
 from skewbox.model.boxes import Pixels
+from skewbox.model.errors import DeviceLostError
 
 _Job = tuple[Pixels, Future[TileResult]]
 
@@ -16,10 +18,14 @@ _Job = tuple[Pixels, Future[TileResult]]
 class Batcher:
     """First come, first served. Its threads run while it is entered as a context."""
 
-    def __init__(self, runtime: Runtime) -> None:
-        self.runtime = runtime
+    def __init__(
+        self,
+        runtime: Runtime,
+        on_device_lost: Callable[[DeviceLostError], None] = lambda error: None,
+    ) -> None:
+        self.runtime, self._on_device_lost = runtime, on_device_lost
         # As many tiles as keep every stream busy while the next are read.
-        self.depth = max(4, 2 * runtime.batch_size) * runtime.streams
+        self.depth = max(8, 2 * runtime.batch_size * runtime.streams)
         self._waiting: deque[_Job] = deque()
         self._room = threading.Semaphore(self.depth)
         self._changed = threading.Condition()
@@ -68,6 +74,8 @@ class Batcher:
             except Exception as error:  # noqa: BLE001 - each waiting request raises it.
                 for _, future in jobs:
                     future.set_exception(error)
+                if isinstance(error, DeviceLostError):
+                    self._on_device_lost(error)
             else:
                 for (_, future), result in zip(jobs, results, strict=True):
                     future.set_result(result)

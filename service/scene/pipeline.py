@@ -89,7 +89,7 @@ def detect(
         tiles=search.tiles_run,
         counts={name: count for name, count in zip(card.classes, counts, strict=False) if count},
         seconds=round(time.perf_counter() - started, 3),
-        warnings=view.warnings + _crowding_warnings(search.crowded, view),
+        warnings=[*runtime.warnings, *view.warnings, *_crowding_warnings(search.crowded, view)],
     )
     return Answer(features, card.classes, metadata)
 

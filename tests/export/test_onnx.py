@@ -1,41 +1,14 @@
 import numpy as np
 import onnx
 import pytest
-import torch
 
-from skewbox.export.onnx_export import export_onnx
-from skewbox.export.runtimes import load_runtime
-from skewbox.export.runtimes.onnx_cpu import onnxruntime
-from skewbox.model.card import BUNDLED_MODEL, graph_files, read_card, write_card
-from skewbox.model.config import PRESETS
-from skewbox.model.network.detector import Detector
-from skewbox.model.weights import save_weights
+from skewbox.export.runtimes.onnx_cpu import OnnxCpuRuntime, onnxruntime
+from skewbox.export.runtimes.pytorch import TorchRuntime
+from skewbox.model.card import BUNDLED_MODEL, graph_files
 from support.geometry import matched_share, random_boxes
 from support.painted import paint
 
 TRUNK_FILE, HEAD_FILE = graph_files()
-
-
-@pytest.fixture(scope="module")
-def paper_model(tmp_path_factory):
-    """The papers' architecture with both additions and random weights, narrowed to export fast."""
-    folder = tmp_path_factory.mktemp("paper")
-    narrow = {"backbone": "resnet18", "channels": 16, "head_width": 32, "eupea": "full"}
-    config = PRESETS["ad3i-r50"].model_copy(update=narrow)
-    torch.manual_seed(0)
-    detector = Detector(config=config, class_count=15).eval()
-    for name, parameter in detector.named_parameters():
-        if name.endswith(("gain", "filter", "output.weight", "refine.weight")):
-            torch.nn.init.normal_(parameter, std=0.5)
-    save_weights(detector, folder)
-    write_card(read_card(BUNDLED_MODEL).model_copy(update={"detector": config}), folder)
-    export_onnx(detector, folder)
-    return folder
-
-
-@pytest.fixture(params=["bundled", "paper"])
-def model(request):
-    return BUNDLED_MODEL if request.param == "bundled" else request.getfixturevalue("paper_model")
 
 
 def tiles_of(height, width):
@@ -44,15 +17,16 @@ def tiles_of(height, width):
 
 @pytest.mark.parametrize("shape", [(256, 256), (384, 640), (96, 160)])
 def test_onnx_runtime_matches_torch(model, shape):
-    ours, reference = load_runtime(model, "onnxruntime"), load_runtime(model, "torch")
+    ours, reference = OnnxCpuRuntime(model), TorchRuntime(model)
     tiles = tiles_of(*shape)
     trunk, expected = ours.run_trunk(tiles), reference.run_trunk(tiles)
     np.testing.assert_allclose(trunk.pyramid, expected.pyramid, atol=1e-3)
     np.testing.assert_allclose(trunk.scores, expected.scores, atol=1e-4)
-    np.testing.assert_array_equal(trunk.levels, expected.levels)
     # Near ties may change places, so each proposal is looked for among all of the others.
-    gaps = np.abs(expected.proposals[0, :200, None, :4] - trunk.proposals[0, :, :4]).max(axis=2)
-    assert gaps.min(axis=1).max() < 0.05
+    gaps = np.abs(expected.proposals[0, :, :50, None, :4] - trunk.proposals[0, :, None, :, :4]).max(
+        axis=3
+    )
+    assert gaps.min(axis=2).max() < 0.05
 
     rois = random_boxes(0, 60, 300, (4, 500)).astype(np.float32).reshape(3, 20, 5)
     inputs = expected.pyramid, rois, np.array(shape)
@@ -61,7 +35,7 @@ def test_onnx_runtime_matches_torch(model, shape):
 
 
 def test_each_tile_of_a_batch_gets_the_result_it_would_alone(model):
-    runtime, tiles = load_runtime(model), tiles_of(256, 256)
+    runtime, tiles = OnnxCpuRuntime(model), tiles_of(256, 256)
     for tile, result in zip(tiles, runtime.detect(tiles), strict=True):
         alone = runtime.detect(tile[None])[0].detections
         np.testing.assert_allclose(result.detections.scores, alone.scores, atol=1e-5)
@@ -90,7 +64,7 @@ def test_the_graphs_run_in_a_default_session_at_any_shape():
     )
     for shape in [(64, 96), (288, 160)]:
         tiles = tiles_of(*shape)
-        expected = load_runtime(BUNDLED_MODEL).run_trunk(tiles).pyramid
+        expected = OnnxCpuRuntime(BUNDLED_MODEL).run_trunk(tiles).pyramid
         np.testing.assert_allclose(trunk.run(["pyramid"], {"tiles": tiles})[0], expected, atol=1e-3)
 
 
@@ -102,7 +76,7 @@ def test_the_graphs_run_in_a_default_session_at_any_shape():
     ],
 )
 def test_a_tile_is_flagged_when_a_cap_cuts_a_proposal_that_scores(paper_model, change, crowded):
-    runtime = load_runtime(paper_model)
+    runtime = OnnxCpuRuntime(paper_model)
     config = runtime.card.detector
     config = config.model_copy(update={"selection": config.selection.model_copy(update=change)})
     runtime.card = runtime.card.model_copy(update={"detector": config})

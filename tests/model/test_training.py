@@ -171,8 +171,8 @@ def test_each_recipe_learns_from_scratch(preset, config, recipe):
         trainer.advance()
     with torch.no_grad():
         tile = torch.from_numpy(image.image.pixels[None, :192, :256])
-        _, proposals, scores, _ = Trunk(trainer.averaged)(tile)
-    best = proposals[0, scores[0].topk(100).indices].numpy()
+        _, proposals, scores = Trunk(trainer.averaged)(tile)
+    best = proposals.view(-1, 5)[scores.view(-1).topk(100).indices].numpy()
     assert matched_share(image.objects.boxes, best, 0.5) > 0.8
 
 

@@ -3,8 +3,11 @@
 import json
 import shutil
 import socket
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
+import httpx
 import pytest
 import rasterio
 
@@ -194,3 +197,28 @@ def test_uploads_left_by_a_crash_are_removed_at_the_next_start(tmp_path):
     with serving(tmp_path) as restarted:
         assert not restarted.uploads()
     assert not [path for path in (tmp_path / "uploads").iterdir() if path.is_dir()]
+
+
+LOSING_ITS_DEVICE = """#!{python}
+from skewbox.export.runtimes.onnx_cpu import OnnxCpuRuntime
+from skewbox.model.errors import DeviceLostError
+from skewbox.service.cli import main
+sound = OnnxCpuRuntime.detect
+def detect(self, tiles):
+    if tiles.any():
+        raise DeviceLostError("the GPU failed")
+    return sound(self, tiles)
+OnnxCpuRuntime.detect = detect
+main()
+"""
+
+
+def test_the_server_exits_when_its_device_is_lost(scene, tmp_path):
+    command = tmp_path / "command"
+    command.write_text(LOSING_ITS_DEVICE.format(python=sys.executable))
+    command.chmod(0o700)
+    with serving(tmp_path, command=command) as server:
+        with suppress(httpx.TransportError):
+            assert server.post(scene).status_code == 503
+        assert server.process.wait(30) == 70
+    assert "the GPU failed" in (tmp_path / "log").read_text()

@@ -40,6 +40,8 @@ def paint(width, height, ships=(), planes=(), seed=0):
 class PaintRuntime:
     backend, precision, streams, batch_size = "paint", "fp32", 2, 2
 
+    warnings = ()
+
     def __init__(self, cap=10_000):
         self.cap = cap
         self.card = ModelCard(

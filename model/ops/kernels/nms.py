@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 _WORD = tl.constexpr(32)
-_ROWS = 64
+_ROWS, _PROGRAMS_A_ROW = 64, 4
 
 
 @triton.jit
@@ -33,28 +33,8 @@ def _area_under_edge(
 
 
 @triton.jit
-def overlap_kernel(
-    boxes: tl.tensor,
-    groups: tl.tensor,
-    counts: tl.tensor,
-    rivals: tl.tensor,
-    capacity: tl.int32,
-    words: tl.int32,
-    max_iou: tl.float32,
-    ROWS: tl.constexpr,
-) -> None:
-    """Sets bit j of a box's row of `rivals` when the better box j overlaps it too much."""
-    first, word, tile = tl.program_id(0) * ROWS, tl.program_id(1), tl.program_id(2).to(tl.int64)
-    count = tl.load(counts + tile)
-    if first >= count:
-        return
-    if word * _WORD >= first + ROWS:
-        return
-    rows, bits = first + tl.arange(0, ROWS), tl.arange(0, _WORD)
-    own = tile * capacity + tl.minimum(rows, capacity - 1)[:, None]
-    other = tile * capacity + tl.minimum(word * _WORD + bits, capacity - 1)[None, :]
-    a, b = boxes + own * 5, boxes + other * 5
-
+def _overlap_exceeds(a: tl.tensor, b: tl.tensor, max_iou: tl.float32) -> tl.tensor:
+    """For a column `a` and a row `b` of pointers to boxes."""
     dx, dy = tl.load(b) - tl.load(a), tl.load(b + 1) - tl.load(a + 1)
     right, top = tl.load(a + 2) * 0.5, tl.load(a + 3) * 0.5
     half_w, half_h = tl.load(b + 2) * 0.5, tl.load(b + 3) * 0.5
@@ -69,10 +49,34 @@ def overlap_kernel(
         + _area_under_edge(x + ux + vx, y + uy + vy, x - ux + vx, y - uy + vy, right, top)
         + _area_under_edge(x - ux + vx, y - uy + vy, x - ux - vx, y - uy - vy, right, top)
     )
-    too_much = shared * (1.0 + max_iou) > max_iou * 4.0 * (right * top + half_w * half_h)
-    beaten = too_much & (other < own) & (tl.load(groups + own) == tl.load(groups + other))
-    packed = tl.sum(beaten.to(tl.int32) << bits[None, :], axis=1)
-    tl.store(rivals + (tile * capacity + rows) * words + word, packed, rows < capacity)
+    return shared * (1.0 + max_iou) > max_iou * 4.0 * (right * top + half_w * half_h)
+
+
+@triton.jit
+def overlap_kernel(
+    boxes: tl.tensor,
+    groups: tl.tensor,
+    counts: tl.tensor,
+    rivals: tl.tensor,
+    capacity: tl.int32,
+    words: tl.int32,
+    max_iou: tl.float32,
+    ROWS: tl.constexpr,
+) -> None:
+    """Sets bit j of a box's row of `rivals` when the better box j overlaps it too much."""
+    first, tile = tl.program_id(0) * ROWS, tl.program_id(2).to(tl.int64)
+    rows, bits = first + tl.arange(0, ROWS), tl.arange(0, _WORD)
+    own = tile * capacity + tl.minimum(rows, capacity - 1)[:, None]
+    count = tl.load(counts + tile)
+    end = tl.where(first < count, tl.minimum(first + ROWS, count), 0)
+    word = tl.program_id(1)
+    while word * _WORD < end:
+        other = tile * capacity + tl.minimum(word * _WORD + bits, capacity - 1)[None, :]
+        beaten = _overlap_exceeds(boxes + own * 5, boxes + other * 5, max_iou)
+        beaten = beaten & (other < own) & (tl.load(groups + own) == tl.load(groups + other))
+        packed = tl.sum(beaten.to(tl.int32) << bits[None, :], axis=1)
+        tl.store(rivals + (tile * capacity + rows) * words + word, packed, rows < capacity)
+        word += tl.num_programs(1)
 
 
 @triton.jit
@@ -121,7 +125,7 @@ def launch_nms(boxes: Tensor, groups: Tensor, counts: Tensor, max_iou: float) ->
         groups.int().contiguous(),
         counts.int().contiguous(),
     )
-    overlap_kernel[triton.cdiv(capacity, _ROWS), words, batch](
+    overlap_kernel[triton.cdiv(capacity, _ROWS), _PROGRAMS_A_ROW, batch](
         boxes, groups, counts, rivals, capacity, words, float(max_iou), ROWS=_ROWS
     )
     scan_kernel[(batch,)](

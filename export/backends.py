@@ -1,0 +1,80 @@
+"""Chooses how a model runs. A GPU backend serves only after it has passed a trial."""
+
+import logging
+import shutil
+from pathlib import Path
+from typing import cast, get_args
+
+from skewbox.export import gpu
+from skewbox.export.candidates import BACKENDS, GPU_BACKENDS, Candidate, candidates_for
+from skewbox.export.runtimes.base import TwoStageRuntime
+from skewbox.export.trial import has_passed, run_trial
+from skewbox.model.card import ModelCard, read_card
+from skewbox.model.config import Precision
+from skewbox.model.errors import BackendError
+
+# The most mAP50 that half precision may cost, for it to be chosen unasked.
+MAX_AUTOMATIC_LOSS = 0.3
+
+_log = logging.getLogger(__name__)
+
+
+def parse_precision(name: str) -> Precision:
+    if name not in get_args(Precision):
+        raise BackendError(f"precision {name} is not available; use auto, fp32 or fp16")
+    return cast(Precision, name)
+
+
+def choose_precision(name: str, backend: str, card: ModelCard) -> Precision:
+    if name != "auto":
+        return parse_precision(name)
+    if backend in GPU_BACKENDS and card.accuracy and card.fp16_accuracy:
+        loss = card.accuracy.map50 - card.fp16_accuracy.map50
+        return "fp16" if loss < MAX_AUTOMATIC_LOSS else "fp32"
+    return "fp32"
+
+
+def load_runtime(
+    model: Path, cache: Path, backend: str = "auto", precision: str = "auto"
+) -> TwoStageRuntime:
+    """`auto` takes TensorRT, then CUDA, then the CPU. A named one never gives way to another."""
+    if backend not in ("auto", *BACKENDS):
+        raise BackendError(f"backend {backend} is not available; use auto, {', '.join(BACKENDS)}")
+    card = read_card(model)
+    names = [backend]
+    if backend == "auto":
+        names = [*GPU_BACKENDS, "onnxruntime"] if gpu.gpu_identity() else ["onnxruntime"]
+    failures: list[str] = []
+    for name in names:
+        for candidate in candidates_for(name, choose_precision(precision, name, card)):
+            if obstacle := candidate.obstacle():
+                failures.append(f"{candidate} cannot run: {obstacle}")
+                break
+            try:
+                runtime = _open(candidate, model, cache)
+            except BackendError as error:
+                failures.append(f"{candidate} failed: {error}")
+                continue
+            runtime.warnings = tuple(
+                f"Running as {candidate}, since {failure}." for failure in failures
+            )
+            for warning in runtime.warnings:
+                _log.warning(warning)
+            return runtime
+    raise BackendError("; ".join(failures))
+
+
+def _open(candidate: Candidate, model: Path, cache: Path) -> TwoStageRuntime:
+    if candidate.backend not in GPU_BACKENDS:
+        return candidate.open(model, cache)
+    engines = candidate.cache_folder(cache, model)
+    if has_passed(engines):
+        try:
+            return candidate.open(model, engines)
+        except BackendError:
+            # The stored engine is damaged, so it is built again.
+            shutil.rmtree(engines)
+    _log.info("Preparing and checking %s, which can take minutes the first time", candidate)
+    if failure := run_trial(candidate, model, engines).failure:
+        raise BackendError(failure)
+    return candidate.open(model, engines)

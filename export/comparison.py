@@ -1,0 +1,142 @@
+"""Whether a runtime agrees with the float32 reference, on a seeded, generated batch."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from skewbox.export.runtimes.base import Runtime, TileResult, TrunkOutputs, TwoStageRuntime
+from skewbox.model.boxes import Floats, Pixels, canonical, corners
+from skewbox.model.config import Precision, Record
+from skewbox.model.overlap import iou_matrix
+
+# Of the root-mean-square difference, relative to the reference's own size.
+TOLERANCES: dict[Precision, float] = {"fp32": 1e-3, "fp16": 3e-2}
+_MIN_MATCHED = 0.8
+_ROIS, _PROPOSALS_COMPARED, _BOXES_COMPARED = 200, 20, 100
+
+
+class Differences(Record):
+    pyramid: float
+    proposals: float
+    head: float
+    # The share of the best boxes that the whole batched path and the separate stages agree on.
+    matched: float
+
+    def fault(self, precision: Precision) -> str | None:
+        for name in ("pyramid", "proposals", "head"):
+            # Written so that NaN fails.
+            if not getattr(self, name) <= TOLERANCES[precision]:
+                return f"its {name} values differ from the reference by {getattr(self, name):.2%}"
+        if self.matched < _MIN_MATCHED:
+            return f"its batched path finds only {self.matched:.0%} of the boxes that it should"
+        return None
+
+
+def generated_tiles(count: int, height: int, width: int) -> Pixels:
+    """Small bright and dark rectangles on mottled ground, which a detector takes for objects."""
+    rng = np.random.default_rng(0)
+    ground = rng.integers(50, 110, (count, height // 32, width // 32, 3), dtype=np.uint8)
+    tiles = ground.repeat(32, axis=1).repeat(32, axis=2) + rng.integers(
+        0, 12, (count, height, width, 3), dtype=np.uint8
+    )
+    along, across = np.meshgrid(np.linspace(0, 1, 96), np.linspace(0, 1, 48))
+    for tile in tiles:
+        boxes = rng.uniform(
+            [0, 0, 14, 6, 0], [width, height, 60, 20, np.pi], (height * width // 4000, 5)
+        )
+        for first, second, _, last in corners(boxes):
+            points = (
+                first + along[..., None] * (second - first) + across[..., None] * (last - first)
+            )
+            x, y = points.clip(0, [width - 1, height - 1]).astype(int).T
+            tile[y, x] = rng.integers(0, 216) + rng.integers(0, 40, 3)
+    return tiles
+
+
+def compare(runtime: TwoStageRuntime, reference: TwoStageRuntime) -> Differences:
+    """The worst differences over the largest tile shape and a small oblong one."""
+    sides = sorted(runtime.card.tile_sides)
+    shapes = (sides[-1], sides[-1]), (sides[0], sides[len(sides) // 2])
+    batches = (generated_tiles(min(2, runtime.batch_size), *shape) for shape in shapes)
+    pyramid, proposals, head, matched = np.transpose(
+        [_compare_on(t, runtime, reference) for t in batches]
+    )
+    return Differences(
+        pyramid=pyramid.max(), proposals=proposals.max(), head=head.max(), matched=matched.min()
+    )
+
+
+def _compare_on(tiles: Pixels, runtime: TwoStageRuntime, reference: TwoStageRuntime) -> list[float]:
+    trunk, expected = runtime.run_trunk(tiles), reference.run_trunk(tiles)
+    shape = np.array(tiles.shape[1:3], np.int64)
+    rng = np.random.default_rng(1)
+    count = len(tiles) * min(_ROIS, runtime.card.detector.selection.max_proposals)
+    sides = np.exp(rng.uniform(2, 6, (count, 1))) * [1, 0.4]
+    boxes = canonical(
+        np.column_stack([rng.random((count, 2)) * shape[::-1], sides, rng.uniform(-1, 1, count)])
+    )
+    rois = boxes.astype(np.float32).reshape(len(tiles), -1, 5)
+
+    def head_values(own: TwoStageRuntime, pyramid: Floats) -> tuple[Floats, Floats]:
+        refined, scores = own.run_head(pyramid, rois, shape)
+        return _shapes(refined, rois) - _shapes(rois, rois), np.sqrt(scores)
+
+    heads = zip(
+        head_values(runtime, trunk.pyramid), head_values(reference, expected.pyramid), strict=True
+    )
+    staged = TwoStageRuntime.detect(runtime, tiles)
+    return [
+        _difference(trunk.pyramid, expected.pyramid),
+        float(np.max([_difference(trunk.scores, expected.scores), _proposal_gap(trunk, expected)])),
+        float(np.max([_difference(*pair) for pair in heads])),
+        _matched_share(runtime.detect(tiles), staged),
+    ]
+
+
+def _shapes(boxes: Floats, frames: Floats) -> Floats:
+    """Boxes in units of `frames`, by numbers that do not jump when an angle wraps or sides swap."""
+    cx, cy, w, h, angle = np.moveaxis(boxes, -1, 0)
+    values = [cx, cy, w + h, (w - h) * np.cos(2 * angle), (w - h) * np.sin(2 * angle)]
+    return np.stack(values, axis=-1) / frames[..., 2:3]
+
+
+def _proposal_gap(trunk: TrunkOutputs, expected: TrunkOutputs) -> float:
+    """Near ties change places, so each of the best proposals is compared with its nearest."""
+    gaps = []
+    for own, wanted in zip(trunk.proposals, expected.proposals, strict=True):
+        best = wanted[:, :_PROPOSALS_COMPARED].reshape(-1, 1, 5)
+        near = own[:, : 4 * _PROPOSALS_COMPARED].reshape(1, -1, 5)
+        gaps.extend(np.abs(_shapes(near, best) - _shapes(best, best)).max(axis=2).min(axis=1))
+    return float(np.quantile(gaps, 0.9))
+
+
+def _difference(values: Floats, expected: Floats) -> float:
+    gap = values.astype(np.float32) - expected
+    return float(np.sqrt(np.mean(gap**2) / max(float(np.mean(expected**2)), 1e-12)))
+
+
+def _matched_share(results: list[TileResult], expected: list[TileResult]) -> float:
+    """Looks each way, so that both missing and extra boxes count."""
+    hits = []
+    for pair in zip(results, expected, strict=True):
+        for own, other in (pair, pair[::-1]):
+            ious = iou_matrix(own.detections.boxes[:_BOXES_COMPARED], other.detections.boxes)
+            hits.extend(ious.max(axis=1, initial=0) > 0.8)
+    return float(np.mean(hits)) if hits else 1.0
+
+
+def tiles_per_second(runtime: Runtime, tiles: Pixels, seconds: float = 2.0) -> float:
+    """From host memory to final boxes, with every stream busy on the batch `tiles`."""
+    runtime.detect(tiles)
+    started = time.perf_counter()
+
+    def keep_busy(stream: int) -> int:
+        done = 0
+        while not done or time.perf_counter() - started < seconds:
+            done += len(runtime.detect(tiles))
+        return done
+
+    with ThreadPoolExecutor(runtime.streams) as pool:
+        total = sum(pool.map(keep_busy, range(runtime.streams)))
+    return total / (time.perf_counter() - started)

@@ -1,0 +1,1 @@
+"""TensorRT plugins, and the engine builder."""

@@ -1,0 +1,46 @@
+"""`skewbox check`."""
+
+from pathlib import Path
+from typing import Annotated, get_args
+
+from rich.console import Console
+from rich.table import Table
+from typer import Argument, Exit
+
+from skewbox.model.config import Precision
+from skewbox.service.cli.shared import messages
+
+
+def command(
+    model: Annotated[
+        Path | None, Argument(help="A model folder. Default: the bundled model")
+    ] = None,
+) -> None:
+    """Compare every installed backend with the float32 reference, and time it."""
+    from skewbox.export.candidates import BACKENDS, GPU_BACKENDS, candidates_for
+    from skewbox.export.gpu import gpu_identity
+    from skewbox.export.trial import run_trial
+    from skewbox.service.settings import Settings
+
+    settings = Settings.load(model=model and [model])
+    messages.print(f"GPU: {gpu_identity() or 'none'}")
+    table = Table("Backend", "Result", "Pyramid", "Head", "Tiles/s", box=None, pad_edge=False)
+    failed = False
+    for backend in BACKENDS:
+        precisions = get_args(Precision)[: None if backend in GPU_BACKENDS else 1]
+        candidates = [c for precision in precisions for c in candidates_for(backend, precision)]
+        if obstacle := candidates[0].obstacle():
+            table.add_row(backend, f"skipped: {obstacle}")
+            continue
+        for candidate in candidates:
+            engines = candidate.cache_folder(settings.engine_cache, settings.models[0])
+            messages.print(f"Checking {candidate}")
+            trial = run_trial(candidate, settings.models[0], engines)
+            if trial.differences is None:
+                table.add_row(str(candidate), f"FAILED: {trial.failure}")
+                failed = True
+            else:
+                gaps = (f"{gap:.1e}" for gap in (trial.differences.pyramid, trial.differences.head))
+                table.add_row(str(candidate), "passed", *gaps, f"{trial.tiles_per_second:,.1f}")
+    Console(markup=False, highlight=False, emoji=False).print(table)
+    raise Exit(int(failed))
