@@ -1,0 +1,72 @@
+"""The container files, as far as they can be checked without a Docker engine."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from support.processes import serving, skewbox
+
+ROOT = Path(__file__).parents[1]
+
+
+def services(*options, **variables):
+    if shutil.which("docker-compose") is None:
+        pytest.skip("needs docker-compose")
+    command = ["docker-compose", "--env-file", os.devnull, *options, "config", "--format", "json"]
+    environment = {"PATH": os.environ["PATH"]} | variables
+    result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, check=True)
+    return json.loads(result.stdout)["services"]
+
+
+def test_plain_compose_reserves_a_gpu_and_publishes_on_loopback():
+    (service,) = services().values()
+    assert service["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
+    assert [port["host_ip"] for port in service["ports"]] == ["127.0.0.1"]
+    mounts = {volume["target"]: volume.get("read_only", False) for volume in service["volumes"]}
+    assert mounts == {"/data": False, "/imagery": True}
+
+
+def test_the_cpu_service_starts_with_composes_environment_and_is_healthy(tmp_path):
+    service = services("--profile", "cpu")["skewbox-cpu"]
+    assert "deploy" not in service
+    check = [sys.executable, "-m", "skewbox.service.api.healthcheck"]
+    with serving(tmp_path, **service["environment"]) as server:
+        environment = os.environ | {"SKEWBOX_PORT": str(server.port)}
+        assert subprocess.run(check, env=environment).returncode == 0
+    assert subprocess.run(check, env=environment, capture_output=True).returncode == 1
+
+
+def test_publishing_beyond_loopback_needs_a_key():
+    service = services(SKEWBOX_PUBLISHED_ON="0.0.0.0")["skewbox"]
+    assert service["ports"][0]["host_ip"] == "0.0.0.0"
+    assert "SKEWBOX_API_KEY" in skewbox("serve", **service["environment"]).stderr
+
+
+@pytest.mark.parametrize(("image", "extras"), [("cpu", []), ("gpu", ["train", "tensorrt"])])
+def test_each_images_pins_satisfy_the_project(image, extras):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    wanted = project["dependencies"] + [
+        r for e in extras for r in project["optional-dependencies"][e]
+    ]
+    pins = dict(
+        line.split("==") for line in (ROOT / f"docker/requirements-{image}.txt").read_text().split()
+    )
+    for requirement in map(Requirement, wanted):
+        name = canonicalize_name(requirement.name).removesuffix("-gpu")
+        assert name == "skewbox" or pins[name] in requirement.specifier, "run docker/lock"
+
+
+def test_the_gpu_benchmark_passes_its_rehearsal():
+    pytest.importorskip("triton")
+    command = [sys.executable, ROOT / "benchmarks" / "gpu.py", "--rehearse", "--presets", "nano"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "passed  nano" in result.stdout
