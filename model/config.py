@@ -46,6 +46,8 @@ class Selection(Record):
     proposal_power: float = 0.0
     class_power: float = 1.0
     max_iou: float = 0.1
+    # The score of a box is multiplied by this when a better box of another class coincides with it.
+    second_label_factor: float = 1.0
 
 
 class DetectorConfig(Record):
@@ -124,6 +126,7 @@ PRESETS: dict[str, DetectorConfig] = {
             proposal_power=0.5,
             class_power=0.5,
             max_iou=0.2,
+            second_label_factor=0.5,
         ),
     ),
 }

@@ -1,7 +1,7 @@
 """Scored, labelled boxes, and the choice of them from the network's outputs."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -9,6 +9,8 @@ import numpy as np
 from skewbox.model.boxes import Flags, Floats, Ints, as_boxes, upright_hulls
 from skewbox.model.config import SCORE_FLOOR, Selection
 from skewbox.model.nms import rotated_nms
+
+_SAME_OBJECT_IOU = 0.6
 
 
 @dataclass(frozen=True)
@@ -61,4 +63,16 @@ def select_detections(
     )
     rois, labels = np.nonzero((class_scores > SCORE_FLOOR) & (scores > SCORE_FLOOR))
     found = Detections(as_boxes(boxes[rois]), scores[rois, labels].astype(np.float64), labels)
-    return found[rotated_nms(found.boxes, found.scores, found.labels, max_iou=selection.max_iou)]
+    found = found[rotated_nms(found.boxes, found.scores, found.labels, max_iou=selection.max_iou)]
+    return _demote_second_labels(found, selection.second_label_factor)
+
+
+def _demote_second_labels(found: Detections, factor: float) -> Detections:
+    """A van that could be a car or a lorry is one object, so it should be counted once."""
+    if factor == 1:
+        return found
+    first = rotated_nms(found.boxes, found.scores, 0 * found.labels, max_iou=_SAME_OBJECT_IOU)
+    scores = found.scores * factor
+    scores[first] = found.scores[first]
+    order = np.argsort(-scores, kind="stable")
+    return replace(found, scores=scores)[order[scores[order] > SCORE_FLOOR]]

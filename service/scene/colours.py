@@ -8,10 +8,10 @@ from rasterio.enums import ColorInterp, MaskFlags, Resampling
 from rasterio.io import DatasetReader
 from rasterio.windows import Window
 
-from skewbox.model.boxes import Flags, Floats, Pixels
-from skewbox.service.scene.stretch import estimate_range
+from skewbox.model.boxes import Flags, Pixels
+from skewbox.service.scene.stretch import estimate_range, to_bytes
 
-_SAMPLE_SIDE, _SAMPLES_AN_AXIS = 256, 12
+_SAMPLE_SIDE, _SAMPLES_AN_AXIS = 256, 16
 
 
 class ColourReader:
@@ -29,15 +29,11 @@ class ColourReader:
         values, invalid = self._read_values(window, shape)
         if self._palette is not None:
             values = np.moveaxis(self._palette[values[0]], 2, 0)
-        if self.rescale is not None:
-            low, high = self.rescale
-            with np.errstate(over="ignore", invalid="ignore"):
-                stretched = (values - np.float32(low)) * np.float32(255 / (high - low)) + 0.5
-            # Unlike clip, fmax and fmin also replace NaN.
-            values = np.fmin(np.fmax(stretched, 0), 255)
         pixels = np.empty((*shape, 3), np.uint8)
-        for channel in range(3):
-            pixels[..., channel] = values[channel % len(values)]
+        for index, band in enumerate(values):
+            shown = to_bytes(band, *self.rescale) if self.rescale else band
+            for channel in range(index, 3, len(values)):
+                pixels[..., channel] = shown
         if invalid is not None:
             pixels[invalid] = 0
         return pixels
@@ -62,7 +58,9 @@ class ColourReader:
         if self._palette is not None:
             return None
         if any(self._dataset.dtypes[band - 1] != "uint8" for band in self.bands):
-            return estimate_range(map(self._sample, self._sample_windows()))
+            return estimate_range(
+                self._read_values(w, (w.height, w.width)) for w in self._sample_windows()
+            )
         bits = self._dataset.get_tag_item("NBITS", "IMAGE_STRUCTURE", self.bands[0])
         return (0, 2 ** int(bits) - 1) if bits else None
 
@@ -97,7 +95,3 @@ class ColourReader:
         for rows in spans(self._dataset.height):
             for columns in spans(self._dataset.width):
                 yield Window.from_slices(rows, columns)
-
-    def _sample(self, window: Window) -> Floats:
-        values, invalid = self._read_values(window, (window.height, window.width))
-        return values if invalid is None else np.where(invalid, np.nan, values)

@@ -1,0 +1,113 @@
+"""The bundled model on real scenes, through a real server and the real command."""
+
+import json
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from skewbox.model.data.dota import read_label_file
+from skewbox.model.detections import Detections
+from skewbox.model.scoring import rank_by_class
+from support.geometry import feature_boxes, matched_share
+from support.ground import PLACES, assert_agrees_with_pyproj
+from support.painted import write_raster
+from support.processes import skewbox
+
+COMMON = "small-vehicle ship large-vehicle plane storage-tank harbor tennis-court swimming-pool"
+
+
+@pytest.fixture(scope="module")
+def marina(real_data):
+    return np.asarray(Image.open(real_data / "scenes" / "P0706.png"))
+
+
+def ship_ap(answer, real_data, offset=(0, 0)):
+    scores = np.array([feature["properties"]["score"] for feature in answer["features"]])
+    found = Detections(
+        feature_boxes(answer) - [*offset, 0, 0, 0], scores, np.zeros(len(scores), int)
+    )
+    truth = read_label_file(real_data / "scenes" / "P0706.txt").objects(["ship"])
+    return 100 * rank_by_class([(found, truth)])[0].average_precision()
+
+
+def test_validation_accuracy_on_both_backends(real_data, server):
+    exported, reference = (
+        json.loads(
+            skewbox(
+                "eval", "--data", real_data / "isaid" / "val", "--json", "--backend", backend
+            ).stdout
+        )
+        for backend in ("onnxruntime", "torch")
+    )
+    common = np.mean([exported["ap50"][name] for name in COMMON.split()])
+    assert common >= 56
+    assert exported["common_map50"] == pytest.approx(common, abs=0.01)
+    on_card = server.client.get("/models").json()["models"][0]["accuracy"]
+    for mean in ("common_map50", "map50"):
+        assert reference[mean] == pytest.approx(exported[mean], abs=0.3)
+        assert on_card[mean] == pytest.approx(exported[mean], abs=0.1)
+
+
+def test_a_marina_posted_whole(real_data, server):
+    assert (
+        ship_ap(server.detect(real_data / "scenes" / "P0706.png", classes="ship"), real_data) >= 90
+    )
+
+
+@pytest.mark.parametrize("offset", [(0, 0), (333, 517), (650, 120), (737, 666)])
+def test_the_marina_wherever_the_seams_fall(real_data, server, marina, tmp_path, offset):
+    pixels = np.zeros((1848, 1848, 3), np.uint8)
+    pixels[offset[1] :, offset[0] :][: marina.shape[0], : marina.shape[1]] = marina
+    answer = server.detect(write_raster(tmp_path / "a.tif", pixels), classes="ship")
+    assert ship_ap(answer, real_data, offset) >= 90
+
+
+@pytest.mark.parametrize("place", ["utm", "web mercator at 60 north", "us feet", "rotated"])
+def test_a_located_scene_agrees_with_pyproj(real_data, server, tmp_path, place):
+    plain = real_data / "scenes" / "P1888.png"
+    crs, transform = PLACES[place]
+    pixels = np.asarray(Image.open(plain))
+    answer = server.detect(write_raster(tmp_path / "a.tif", pixels, crs=crs, transform=transform))
+    assert_agrees_with_pyproj(answer, crs, transform)
+    np.testing.assert_array_equal(feature_boxes(answer), feature_boxes(server.detect(plain)))
+    assert (
+        matched_share(read_label_file(plain.with_suffix(".txt")).boxes, feature_boxes(answer), 0.5)
+        > 0.85
+    )
+
+
+@pytest.mark.parametrize("rest", ["nothing", "water", "cloud"])
+def test_sixteen_bits_give_nearly_the_same_boxes(server, marina, tmp_path, rest):
+    rng = np.random.default_rng(0)
+    if rest == "water":
+        pixels = rng.normal([30, 45, 50], 1.5, (4000, 4000, 3))
+    else:
+        pixels = rng.normal(900, 8, (400, 670 if rest == "cloud" else 400, 3))
+    pixels[:400, :400] = marina[300:700, 300:700]
+    shown = pixels.clip(0, 255).astype(np.uint8)
+    expected = server.detect(write_raster(tmp_path / "8.tif", shown), classes="ship")
+    deep = server.detect(
+        write_raster(tmp_path / "16.tif", (16 * pixels).astype(np.uint16)), classes="ship"
+    )
+    assert matched_share(feature_boxes(expected), feature_boxes(deep), 0.6) > 0.9
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [("complex_sar.tif", "complex"), ("gcps.tif", "too coarse"), ("coarse.jp2", "too coarse")],
+)
+def test_unsuitable_rasters_are_refused_by_name(real_data, server, name, cause):
+    response = server.post(real_data / "rasters" / name)
+    assert response.status_code == 422
+    assert cause in response.json()["detail"]
+
+
+def test_no_truncated_raster_causes_a_server_error(real_data, server):
+    for path in sorted((real_data / "rasters").iterdir()):
+        for share in (0.001, 0.1, 0.6):
+            body = path.read_bytes()[: int(share * path.stat().st_size)]
+            assert server.client.post("/detect", content=body).status_code in (415, 422), (
+                path,
+                share,
+            )
