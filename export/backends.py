@@ -6,7 +6,13 @@ from pathlib import Path
 from typing import cast, get_args
 
 from skewbox.export import gpu
-from skewbox.export.candidates import BACKENDS, GPU_BACKENDS, Candidate, candidates_for
+from skewbox.export.candidates import (
+    BACKENDS,
+    GPU_BACKENDS,
+    Candidate,
+    candidates_for,
+    precisions_of,
+)
 from skewbox.export.runtimes.base import TwoStageRuntime
 from skewbox.export.trial import has_passed, run_trial
 from skewbox.model.card import ModelCard, read_card
@@ -28,7 +34,8 @@ def parse_precision(name: str) -> Precision:
 def choose_precision(name: str, backend: str, card: ModelCard) -> Precision:
     if name != "auto":
         return parse_precision(name)
-    if backend in GPU_BACKENDS and card.accuracy and card.fp16_accuracy:
+    gains = backend in GPU_BACKENDS and "fp16" in precisions_of(backend)
+    if gains and card.accuracy and card.fp16_accuracy:
         loss = card.accuracy.map50 - card.fp16_accuracy.map50
         return "fp16" if loss < MAX_AUTOMATIC_LOSS else "fp32"
     return "fp32"
@@ -52,8 +59,9 @@ def load_runtime(
                 break
             try:
                 runtime = _open(candidate, model, cache)
-            except BackendError as error:
-                failures.append(f"{candidate} failed: {error}")
+            except (BackendError, RuntimeError) as error:
+                # torch raises RuntimeError when another program has taken the GPU's memory.
+                failures.append(f"{candidate} failed: {str(error).splitlines()[0]}")
                 continue
             runtime.warnings = tuple(
                 f"Running as {candidate}, since {failure}." for failure in failures

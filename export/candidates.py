@@ -15,12 +15,13 @@ from skewbox.model.config import Precision, Record
 _NEEDS = {
     "tensorrt": (("tensorrt", "triton", "torch", "timm", "onnxscript"), "tensorrt"),
     "cuda": (("triton", "torch", "timm"), "train"),
+    "onnxruntime-cuda": ((), ""),
     "onnxruntime": ((), ""),
     "torch": (("torch", "timm"), "train"),
 }
 BACKENDS = tuple(_NEEDS)
-GPU_BACKENDS = ("tensorrt", "cuda")
-_DISTRIBUTIONS = ("skewbox", "torch", "triton", "tensorrt", "tensorrt-cu13")
+GPU_BACKENDS = ("tensorrt", "cuda", "onnxruntime-cuda")
+_DISTRIBUTIONS = ("skewbox", "torch", "triton", "tensorrt", "tensorrt-cu13", "onnxruntime-gpu")
 
 
 class Candidate(Record):
@@ -39,7 +40,7 @@ class Candidate(Record):
             return f"it needs {missing[0]}; install the {extra} extra: pip install '.[{extra}]'"
         if self.backend in GPU_BACKENDS and gpu.gpu_identity() is None:
             return "no NVIDIA GPU was found"
-        if self.backend == "onnxruntime" and self.precision != "fp32":
+        if self.precision not in precisions_of(self.backend):
             return "it runs only in fp32"
         return None
 
@@ -65,6 +66,10 @@ class Candidate(Record):
             from skewbox.export.runtimes.cuda_graphs import CudaGraphRuntime
 
             return CudaGraphRuntime(model, self.precision)
+        if self.backend == "onnxruntime-cuda":
+            from skewbox.export.runtimes.onnx_cuda import OnnxCudaRuntime
+
+            return OnnxCudaRuntime(model)
         if self.backend == "torch":
             from skewbox.export.runtimes.pytorch import TorchRuntime
 
@@ -72,6 +77,10 @@ class Candidate(Record):
         from skewbox.export.runtimes.onnx_cpu import OnnxCpuRuntime
 
         return OnnxCpuRuntime(model)
+
+
+def precisions_of(backend: str) -> tuple[Precision, ...]:
+    return ("fp32",) if backend.startswith("onnxruntime") else ("fp32", "fp16")
 
 
 def candidates_for(backend: str, precision: Precision) -> list[Candidate]:

@@ -8,6 +8,8 @@ from skewbox.model.card import BUNDLED_MODEL
 
 # No test may reach beyond loopback, even by a library's default.
 os.environ.update(ORT_DISABLE_TELEMETRY="1", AWS_EC2_METADATA_DISABLED="true", PROJ_NETWORK="OFF")
+# Two test processes share the cores.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 # Triton reads this when it is imported.
 os.environ.setdefault("TRITON_INTERPRET", "0" if gpu_identity() else "1")
 
@@ -15,7 +17,7 @@ os.environ.setdefault("TRITON_INTERPRET", "0" if gpu_identity() else "1")
 @pytest.fixture(scope="session")
 def real_data():
     if not os.environ.get("SKEWBOX_TEST_DATA"):
-        pytest.skip("needs real imagery: set SKEWBOX_TEST_DATA (see docs/development.md)")
+        pytest.skip("needs real imagery: set SKEWBOX_TEST_DATA (see docs/architecture.md)")
     return Path(os.environ["SKEWBOX_TEST_DATA"]).resolve()
 
 

@@ -4,6 +4,7 @@ import functools
 import os
 import threading
 from pathlib import Path
+from typing import Any
 
 # ONNX Runtime reports telemetry unless this is set before it is imported.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -31,6 +32,7 @@ onnxruntime.create_and_register_allocator(
 
 class OnnxCpuRuntime(TwoStageRuntime):
     backend = "onnxruntime"
+    providers: tuple[Any, ...] = ("CPUExecutionProvider",)
 
     def __init__(self, folder: Path) -> None:
         self.card = read_card(folder)
@@ -60,6 +62,6 @@ class OnnxCpuRuntime(TwoStageRuntime):
         for name, size in dimensions.items():
             options.add_free_dimension_override_by_name(name, size)
         try:
-            return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+            return onnxruntime.InferenceSession(path, options, providers=list(self.providers))
         except _DAMAGE as error:
             raise ModelError(f"{path} is damaged; run 'skewbox export {path.parent}'") from error

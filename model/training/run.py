@@ -126,7 +126,7 @@ def _help(
 ) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     run, trainer = _restore(folder, images)
-    # The first process meets the same error, and reports it.
+    # The first process finds the same error, and reports it.
     with _process_group(store, rank, workers), contextlib.suppress(SkewboxError):
         while trainer.step < run.steps:
             trainer.advance()

@@ -46,9 +46,16 @@ class Trainer:
         loss = self._loss([self.crops[i] for i in indices[rank::workers]], rng)
         loss.backward()
         if shared:
-            self._share_gradients(workers)
+            try:
+                self._share_gradients(workers)
+            except RuntimeError as error:
+                # If a damaged image stopped the other process, reading it here gives its name.
+                self._sources(indices)
+                raise TrainingError(
+                    "another training process stopped; add --resume to go on"
+                ) from error
         if not nn.utils.clip_grad_norm_(self._trained, self.recipe.max_gradient_norm).isfinite():
-            sources = ", ".join(sorted({name for i in indices for name in self.crops[i].sources}))
+            sources = self._sources(indices)
             raise TrainingError(f"the loss is not finite at step {self.step + 1}, on {sources}")
         for optimiser in self._optimisers:
             for group in optimiser.param_groups:
@@ -60,6 +67,9 @@ class Trainer:
             weight = 1 / max(1.0, self.recipe.averaged_share * self.step)
             torch._foreach_lerp_(*self._averaging, weight)
         return float(loss.detach())
+
+    def _sources(self, indices: range) -> str:
+        return ", ".join(sorted({name for i in indices for name in self.crops[i].sources}))
 
     def _loss(self, batch: list[Crop], rng: np.random.Generator) -> Tensor:
         tiles = torch.from_numpy(np.stack([crop.pixels for crop in batch])).to(self.device)

@@ -1,13 +1,12 @@
 """`skewbox check`."""
 
 from pathlib import Path
-from typing import Annotated, get_args
+from typing import Annotated
 
 from rich.console import Console
 from rich.table import Table
 from typer import Argument, Exit
 
-from skewbox.model.config import Precision
 from skewbox.service.cli.shared import messages
 
 
@@ -17,7 +16,7 @@ def command(
     ] = None,
 ) -> None:
     """Compare every installed backend with the float32 reference, and time it."""
-    from skewbox.export.candidates import BACKENDS, GPU_BACKENDS, candidates_for
+    from skewbox.export.candidates import BACKENDS, GPU_BACKENDS, candidates_for, precisions_of
     from skewbox.export.gpu import gpu_identity
     from skewbox.export.trial import run_trial
     from skewbox.service.settings import Settings
@@ -27,7 +26,7 @@ def command(
     table = Table("Backend", "Result", "Pyramid", "Head", "Tiles/s", box=None, pad_edge=False)
     failed = False
     for backend in BACKENDS:
-        precisions = get_args(Precision)[: None if backend in GPU_BACKENDS else 1]
+        precisions = precisions_of(backend)[: None if backend in GPU_BACKENDS else 1]
         candidates = [c for precision in precisions for c in candidates_for(backend, precision)]
         if obstacle := candidates[0].obstacle():
             table.add_row(backend, f"skipped: {obstacle}")

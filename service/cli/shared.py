@@ -13,7 +13,9 @@ if TYPE_CHECKING:
     from skewbox.export.runtimes.base import Runtime
 
 Model = Annotated[Path | None, typer.Option(help="A model folder. Default: the bundled model")]
-Backend = Annotated[str | None, typer.Option(help="auto, tensorrt, cuda, onnxruntime or torch")]
+Backend = Annotated[
+    str | None, typer.Option(help="auto, tensorrt, cuda, onnxruntime-cuda, onnxruntime or torch")
+]
 Precision = Annotated[str | None, typer.Option(help="auto, fp32 or fp16")]
 
 # File and class names are text, never markup.

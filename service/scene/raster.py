@@ -13,7 +13,7 @@ import rasterio
 import rasterio.shutil
 from PIL import ExifTags, Image, JpegImagePlugin, PngImagePlugin, TiffImagePlugin, WebPImagePlugin
 from rasterio._err import CPLE_BaseError
-from rasterio.errors import NotGeoreferencedWarning, RasterioError
+from rasterio.errors import CRSError, NotGeoreferencedWarning, RasterioError
 from rasterio.io import DatasetReader
 
 from skewbox.service.scene.errors import TooLargeError, UnknownFormatError, UnusableImageError
@@ -22,7 +22,7 @@ FORMATS = "GeoTIFF, JPEG 2000, NITF, PNG, JPEG, WebP or BMP"
 MAX_BANDS = 512
 # GDAL decodes a block whole, however small a window of it is read.
 MAX_BLOCK_BYTES = 1 << 30
-GDAL_ERRORS = (RasterioError, CPLE_BaseError)
+GDAL_ERRORS = (RasterioError, CPLE_BaseError, CRSError, UnicodeDecodeError)
 
 _DRIVERS = ["GTiff", "JP2OpenJPEG", "NITF", "PNG", "JPEG", "WEBP", "BMP"]
 _CACHE_BYTES = 256 << 20
@@ -79,8 +79,6 @@ def open_raster(source: Source) -> Iterator[DatasetReader]:
         except GDAL_ERRORS as error:
             if "not recognized as" in str(error):
                 raise UnknownFormatError(f"{source.name} is not a {FORMATS} image") from None
-            raise source.damaged(error) from None
-        except UnicodeDecodeError as error:
             raise source.damaged(error) from None
         with dataset:
             _check(dataset, source)

@@ -38,10 +38,11 @@ def test_auto_survives_a_crashing_build_and_says_what_failed(
     runtime = load_runtime(BUNDLED_MODEL, tmp_path / "cache", precision="fp32")
 
     assert runtime.backend == "onnxruntime"
-    crashed, stock, cuda = runtime.warnings
+    crashed, stock, cuda, provider = runtime.warnings
     assert "tensorrt fp32 failed: its process crashed" in crashed
     assert "tensorrt fp32 without plugins failed" in stock
-    assert "cuda fp32 failed" in cuda
+    assert "since cuda fp32 failed" in cuda
+    assert "CUDA provider did not start" in provider
     assert set(runtime.warnings) <= set(caplog.messages)
     assert not list(tmp_path.rglob("*.plan"))
     with Batcher(runtime) as batcher:
