@@ -6,6 +6,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from skewbox.export.runtimes.onnx_cpu import OnnxCpuRuntime
+from skewbox.export.runtimes.pytorch import TorchRuntime
+from skewbox.model.card import BUNDLED_MODEL, read_card
 from skewbox.model.data.dota import read_label_file
 from skewbox.model.detections import Detections
 from skewbox.model.scoring import rank_by_class
@@ -111,3 +114,17 @@ def test_no_truncated_raster_causes_a_server_error(real_data, server):
                 path,
                 share,
             )
+
+
+def test_half_precision_gives_the_same_boxes_and_its_cost_is_on_the_card(real_data):
+    card = read_card(BUNDLED_MODEL)
+    assert card.accuracy.map50 - card.fp16_accuracy.map50 < 0.3
+    tile = np.array(Image.open(real_data / "scenes" / "P0706.png"))[None, 500:1012, 500:1012]
+    full, half = (
+        runtime.detect(tile)[0].detections
+        for runtime in (OnnxCpuRuntime(BUNDLED_MODEL), TorchRuntime(BUNDLED_MODEL, "fp16"))
+    )
+    for own, other in ((full, half), (half, full)):
+        reported = own.boxes[own.scores >= card.min_score]
+        assert len(reported) > 100
+        assert matched_share(reported, other.boxes, 0.9) > 0.95
