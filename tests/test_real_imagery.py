@@ -66,6 +66,12 @@ def test_the_marina_wherever_the_seams_fall(real_data, server, marina, tmp_path,
     assert ship_ap(answer, real_data, offset) >= 90
 
 
+def test_a_full_tile_of_marina_needs_no_second_pass(server, marina, tmp_path):
+    metadata = server.detect(write_raster(tmp_path / "a.tif", marina[:1024, :1024]))["metadata"]
+    assert metadata["counts"]["ship"] > 450
+    assert metadata["tiles"] == 1
+
+
 @pytest.mark.parametrize("place", ["utm", "web mercator at 60 north", "us feet", "rotated"])
 def test_a_located_scene_agrees_with_pyproj(real_data, server, tmp_path, place):
     plain = real_data / "scenes" / "P1888.png"

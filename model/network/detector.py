@@ -53,8 +53,15 @@ class Trunk(nn.Module):
 
     def forward(self, tiles: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         table, outputs = self.detector(tiles)
-        count = self.detector.config.selection.proposals_per_level
-        return table, *self.detector.proposal_head.best(outputs, count)
+        config, (anchors, logits, deltas) = self.detector.config, outputs[0]
+        # Small objects crowd the finest level, so each place in its cells counts as a level.
+        places = config.finest_anchor_split**2
+        finest = [
+            AnchorOutputs(anchors[i::places], logits[:, i::places], deltas[:, i::places])
+            for i in range(places)
+        ]
+        count = config.selection.proposals_per_level
+        return table, *self.detector.proposal_head.best([*finest, *outputs[1:]], count)
 
 
 class Head(nn.Module):

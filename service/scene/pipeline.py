@@ -110,6 +110,6 @@ def _crowding_warnings(crowded: list[Rectangle], view: View) -> list[str]:
     origins = np.array([area[:2] for area in crowded[:_CROWDED_TILES_NAMED]]) * view.pixel_size
     places = ", ".join(f"({x:.0f}, {y:.0f})" for x, y in origins)
     return [
-        f"{len(crowded)} tiles are too crowded for every object to be found; they start at pixels "
-        f"{places}. A larger scale spreads them out."
+        f"Some objects may be missing from crowded tiles ({len(crowded)} in all), starting at "
+        f"pixels {places}. A larger scale spreads them out."
     ]

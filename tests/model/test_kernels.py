@@ -17,6 +17,8 @@ from support import kernel_checks
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
+# One check feeds in NaN on purpose.
+@pytest.mark.filterwarnings("ignore:invalid value")
 @pytest.mark.parametrize("check", kernel_checks.CHECKS, ids=lambda check: check.__name__)
 def test_kernel_matches_the_reference(check):
     check(DEVICE)

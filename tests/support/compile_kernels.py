@@ -38,4 +38,4 @@ for samples, channels, dtype, backward in [
     )
 x = torch.zeros(2, 3, 8, 8)
 launch_fft_filter(x, torch.zeros(3, 2, 8, 5), torch.zeros(2, 3, 1, 1), x)
-launch_nms(torch.zeros(2, 8704, 5), torch.zeros(2, 8704), torch.zeros(2), 0.5)
+launch_nms(torch.zeros(2, 15360, 5), torch.zeros(2, 15360), torch.zeros(2), 0.5)
