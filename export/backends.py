@@ -25,15 +25,11 @@ MAX_AUTOMATIC_LOSS = 0.3
 _log = logging.getLogger(__name__)
 
 
-def parse_precision(name: str) -> Precision:
-    if name not in get_args(Precision):
-        raise BackendError(f"precision {name} is not available; use auto, fp32 or fp16")
-    return cast(Precision, name)
-
-
 def choose_precision(name: str, backend: str, card: ModelCard) -> Precision:
+    if name in get_args(Precision):
+        return cast(Precision, name)
     if name != "auto":
-        return parse_precision(name)
+        raise BackendError(f"precision {name} is not available; use auto, fp32 or fp16")
     gains = backend in GPU_BACKENDS and "fp16" in precisions_of(backend)
     if gains and card.accuracy and card.fp16_accuracy:
         loss = card.accuracy.map50 - card.fp16_accuracy.map50

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -109,6 +109,11 @@ def read_dota_folder(folder: Path) -> dict[Path, LabelFile]:
             raise DataError(f"{image} has no labels: add {label_path}, empty if it shows no object")
         labels[image] = read_label_file(label_path)
     return labels
+
+
+def folder_of(labels: Mapping[Path, LabelFile]) -> Path:
+    """The folder that `read_dota_folder` was given."""
+    return next(iter(labels)).parents[1]
 
 
 def class_order(names: set[str]) -> tuple[str, ...]:

@@ -3,11 +3,10 @@
 from pathlib import Path
 from typing import Annotated
 
-from rich.console import Console
 from rich.table import Table
 from typer import Argument, Exit
 
-from skewbox.service.cli.shared import messages
+from skewbox.service.cli.shared import messages, results
 
 
 def command(
@@ -41,5 +40,5 @@ def command(
             else:
                 gaps = (f"{gap:.1e}" for gap in (trial.differences.pyramid, trial.differences.head))
                 table.add_row(str(candidate), "passed", *gaps, f"{trial.tiles_per_second:,.1f}")
-    Console(markup=False, highlight=False, emoji=False).print(table)
+    results.print(table)
     raise Exit(int(failed))

@@ -3,12 +3,11 @@
 from collections import Counter
 from pathlib import Path
 
-from rich.console import Console
 from rich.table import Table
 
 from skewbox.model.card import COMMON_CLASS_SIZE
 from skewbox.model.data.dota import LabelFile, is_dota_folder, read_dota_folder
-from skewbox.service.cli.shared import messages
+from skewbox.service.cli.shared import messages, results
 from skewbox.service.learning.evaluation import Evaluation
 
 
@@ -35,9 +34,8 @@ def print_scores(evaluation: Evaluation) -> None:
     table.add_row(f"mAP50, all {len(accuracy.ap50)} classes", "", f"{accuracy.map50:.2f}")
     if common:
         table.add_row(f"mAP50, {len(common)} common classes", "", f"{accuracy.common_map50:.2f}")
-    console = Console(markup=False, highlight=False, emoji=False)
-    console.print(table)
+    results.print(table)
     if common:
-        console.print(
+        results.print(
             f"* common: at least {COMMON_CLASS_SIZE:,} objects in the model's training data"
         )

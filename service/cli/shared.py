@@ -20,6 +20,7 @@ Precision = Annotated[str | None, typer.Option(help="auto, fp32 or fp16")]
 
 # File and class names are text, never markup.
 messages = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+results = Console(markup=False, highlight=False, emoji=False)
 
 _SECONDS_BETWEEN_LOG_LINES = 30
 

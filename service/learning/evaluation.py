@@ -9,7 +9,7 @@ from statistics import mean
 from skewbox.export.runtimes.base import Runtime
 from skewbox.model.card import COMMON_CLASS_SIZE, Accuracy, ModelCard
 from skewbox.model.config import SCORE_FLOOR
-from skewbox.model.data.dota import LabelFile
+from skewbox.model.data.dota import LabelFile, folder_of
 from skewbox.model.detections import Detections
 from skewbox.model.errors import DataError
 from skewbox.model.scoring import Ranking, best_threshold, rank_by_class
@@ -30,7 +30,7 @@ class Evaluation:
 def check_scorable(labels: Mapping[Path, LabelFile], classes: tuple[str, ...]) -> None:
     if all(own.objects(classes).difficult.all() for own in labels.values()):
         raise DataError(
-            f"{next(iter(labels)).parents[1]} has no object, other than difficult ones, of the "
+            f"{folder_of(labels)} has no object, other than difficult ones, of the "
             f"model's classes: {', '.join(classes)}"
         )
 
@@ -55,7 +55,7 @@ def evaluate(
     ap50 = {name: 100 * ranking.average_precision() for name, ranking in rankings.items()}
     common = [name for name in ap50 if card.training_objects.get(name, 0) >= COMMON_CLASS_SIZE]
     accuracy = Accuracy(
-        data=folder_name(next(iter(labels)).parents[1]),
+        data=folder_name(folder_of(labels)),
         images=len(labels),
         backend=runtime.backend,
         precision=runtime.precision,

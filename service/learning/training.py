@@ -9,7 +9,7 @@ from skewbox.export.onnx_export import export_onnx
 from skewbox.export.runtimes.onnx_cpu import OnnxCpuRuntime
 from skewbox.model.card import CARD_FILE, ModelCard, read_card, write_card
 from skewbox.model.config import PRESETS
-from skewbox.model.data.dota import LabelFile, class_order
+from skewbox.model.data.dota import LabelFile, class_order, folder_of
 from skewbox.model.data.labelled import LabelledImage
 from skewbox.model.errors import DataError, TrainingError
 from skewbox.model.scoring import best_threshold
@@ -98,7 +98,7 @@ def _check_apart(training: Mapping[Path, LabelFile], validation: Mapping[Path, L
 
 
 def _new_card(output: Path, training: Mapping[Path, LabelFile], run: NewRun) -> ModelCard:
-    folder = next(iter(training)).parents[1]
+    folder = folder_of(training)
     counts = Counter(
         name
         for own in training.values()
