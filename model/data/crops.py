@@ -9,28 +9,27 @@ import cv2
 import numpy as np
 
 from skewbox.model.boxes import Floats, Pixels, canonical
-from skewbox.model.config import Record
 from skewbox.model.data.labelled import LabelledImage, Objects
+from skewbox.model.data.sensors import Sensors, add_clouds, recolour
 from skewbox.model.overlap import paired_intersections
 
 # An object with less of itself in view, or shorter than this, counts as difficult.
 MIN_VISIBLE_SHARE = 0.7
 MIN_LENGTH = 7.0
-_LUMA = np.array([0.299, 0.587, 0.114])
+# Under cloud of these opacities an object is difficult, and then gone.
+_VEILED, _HIDDEN = 0.4, 0.9
 
 
-class Augmentation(Record):
+class Augmentation(Sensors):
     """Each `*_rate` is a probability. The defaults only flip and turn by quarters."""
 
+    # Scales near their geometric mean are the likeliest.
     scales: tuple[float, float] = (1.0, 1.0)
     rotation_rate: float = 0.0
     # Of cutting the crop in two, for each axis. Every pane shows a different image.
     split_rate: float = 0.0
     # Of aiming a pane at an object, with rare classes favoured, rather than anywhere.
     focus_rate: float = 0.0
-    colour_rate: float = 0.0
-    grey_rate: float = 0.0
-    blur_rate: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -58,8 +57,12 @@ class CropSampler:
             for left, right in pairwise(columns):
                 pane = np.array([right - left, bottom - top])
                 source, matrix = self._aim(rng, pane)
-                pixels[top:bottom, left:right] = self._recolour(rng, _warp(source, matrix, pane))
+                shown = _warp(source, matrix, pane)
                 objects = _move_objects(source.objects, matrix, pane)
+                if rng.random() < self.augmentation.cloud_rate:
+                    shown, opacity = add_clouds(rng, shown)
+                    objects = _under_cloud(objects, opacity)
+                pixels[top:bottom, left:right] = recolour(rng, shown, self.augmentation)
                 objects.boxes[:, :2] += left, top
                 parts.append(objects)
                 sources.append(source.name)
@@ -77,7 +80,7 @@ class CropSampler:
 
     def _aim(self, rng: np.random.Generator, pane: Floats) -> tuple[LabelledImage, Floats]:
         """An image, and the 2×3 similarity that takes its coordinates to the pane's."""
-        scale = math.exp(rng.uniform(*np.log(self.augmentation.scales)))
+        scale = math.exp(rng.uniform(*np.log(self.augmentation.scales), 2).mean())
         free = rng.random() < self.augmentation.rotation_rate
         angle = rng.uniform(0, 2 * math.pi) if free else rng.integers(4) * math.pi / 2
         cos, sin, mirror = math.cos(angle), math.sin(angle), rng.choice([-1, 1])
@@ -102,22 +105,6 @@ class CropSampler:
         centre = np.clip(centre, reach, extent - reach)
         # Whole-pixel shifts keep an unscaled crop as sharp as the tiles that are served.
         return source, np.column_stack([scale * turn, np.round(pane / 2 - scale * turn @ centre)])
-
-    def _recolour(self, rng: np.random.Generator, pixels: Pixels) -> Pixels:
-        """Imitates other sensors: saturation, colour cast, contrast, haze and blur."""
-        saturation, gains, offset = 1.0, np.ones(3), 0.0
-        if rng.random() < self.augmentation.colour_rate:
-            saturation = rng.uniform(0.6, 1.4)
-            contrast = math.exp(rng.uniform(-0.4, 0.35))
-            gains = contrast * np.exp(rng.normal(0, 0.04, 3))
-            offset = (1 - contrast) * 90 + rng.uniform(-25, 25)
-        if rng.random() < self.augmentation.grey_rate:
-            saturation, gains = 0.0, np.full(3, gains.mean())
-        mix = gains[:, None] * (saturation * np.eye(3) + (1 - saturation) * _LUMA)
-        result = cv2.transform(pixels, np.column_stack([mix, np.full(3, offset)]))
-        if rng.random() < self.augmentation.blur_rate:
-            result = cv2.GaussianBlur(result, (5, 5), rng.uniform(0.4, 1.1))
-        return np.asarray(result, np.uint8)
 
 
 def _draw(rng: np.random.Generator, cumulative_odds: Floats) -> int:
@@ -146,6 +133,9 @@ def _warp(source: LabelledImage, matrix: Floats, pane: Floats) -> Pixels:
     start = np.clip(seen.min(axis=0) - 2, 0, extent - 1).astype(int)
     end = np.clip(seen.max(axis=0) + 2, start + 1, extent).astype(int)
     window = source.image.read(*start.tolist(), *(end - start).tolist())
+    if (scale := np.linalg.norm(linear[0])) < 0.7:
+        # Sampling alone would alias, which no sensor and no overview does.
+        window = np.asarray(cv2.GaussianBlur(window, (5, 5), 0.35 / scale), np.uint8)
     # OpenCV puts a pixel's centre, not its corner, at whole coordinates.
     on_centres = np.column_stack([linear, linear @ (start + 0.5) + shift - 0.5])
     return np.asarray(cv2.warpAffine(window, on_centres, pane.tolist()), np.uint8)
@@ -160,3 +150,11 @@ def _move_objects(objects: Objects, matrix: Floats, pane: Floats) -> Objects:
     visible = paired_intersections(moved, [*pane / 2, *pane, 0]) / sides.prod(axis=1)
     difficult = objects.difficult | (visible < MIN_VISIBLE_SHARE) | (moved[:, 2] < MIN_LENGTH)
     return Objects(moved, objects.labels, difficult)[visible > 0.05]
+
+
+def _under_cloud(objects: Objects, opacity: Floats) -> Objects:
+    x, y = np.clip(objects.boxes[:, :2], 0, np.array(opacity.shape[::-1]) - 1).astype(int).T
+    cover = opacity[y, x]
+    veiled = Objects(objects.boxes, objects.labels, objects.difficult | (cover > _VEILED))
+    # A large object can show round the cloud that covers its centre.
+    return veiled[(cover < _HIDDEN) | (objects.boxes[:, 2] > 40)]
