@@ -10,10 +10,11 @@ from skewbox.export.candidates import (
     BACKENDS,
     GPU_BACKENDS,
     Candidate,
+    backends_for,
     candidates_for,
     precisions_of,
 )
-from skewbox.export.runtimes.base import TwoStageRuntime
+from skewbox.export.runtimes.base import BaseRuntime
 from skewbox.export.trial import has_passed, run_trial
 from skewbox.model.card import ModelCard, read_card
 from skewbox.model.config import Precision
@@ -39,18 +40,19 @@ def choose_precision(name: str, backend: str, card: ModelCard) -> Precision:
 
 def load_runtime(
     model: Path, cache: Path, backend: str = "auto", precision: str = "auto"
-) -> TwoStageRuntime:
+) -> BaseRuntime:
     """`auto` takes TensorRT, then CUDA, then the CPU. A named one never gives way to another."""
     if backend not in ("auto", *BACKENDS):
         raise BackendError(f"backend {backend} is not available; use auto, {', '.join(BACKENDS)}")
     card = read_card(model)
     names = [backend]
     if backend == "auto":
-        names = [*GPU_BACKENDS, "onnxruntime"] if gpu.gpu_identity() else ["onnxruntime"]
+        on_gpu = GPU_BACKENDS if gpu.gpu_identity() else ()
+        names = [*(name for name in on_gpu if name in backends_for(card)), "onnxruntime"]
     failures: list[str] = []
     for name in names:
         for candidate in candidates_for(name, choose_precision(precision, name, card)):
-            if obstacle := candidate.obstacle():
+            if obstacle := candidate.obstacle(card):
                 failures.append(f"{candidate} cannot run: {obstacle}")
                 break
             try:
@@ -68,7 +70,7 @@ def load_runtime(
     raise BackendError("; ".join(failures))
 
 
-def _open(candidate: Candidate, model: Path, cache: Path) -> TwoStageRuntime:
+def _open(candidate: Candidate, model: Path, cache: Path) -> BaseRuntime:
     if candidate.backend not in GPU_BACKENDS:
         return candidate.open(model, cache)
     engines = candidate.cache_folder(cache, model)

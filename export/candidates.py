@@ -7,8 +7,8 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from skewbox.export import gpu
-from skewbox.export.runtimes.base import TwoStageRuntime
-from skewbox.model.card import WEIGHTS_FILE, model_file, read_card
+from skewbox.export.runtimes.base import BaseRuntime
+from skewbox.model.card import WEIGHTS_FILE, YOLO_FILE, ModelCard, YoloCard, model_file, read_card
 from skewbox.model.config import Precision, Record
 
 # Fastest first, each with the modules that it needs and the extra that installs them.
@@ -33,8 +33,10 @@ class Candidate(Record):
     def __str__(self) -> str:
         return f"{self.backend} {self.precision}{'' if self.plugins else ' without plugins'}"
 
-    def obstacle(self) -> str | None:
+    def obstacle(self, card: ModelCard) -> str | None:
         """Why this cannot even be tried here."""
+        if self.backend not in backends_for(card):
+            return f"{card.name} is a YOLO graph, which needs {' or '.join(backends_for(card))}"
         modules, extra = _NEEDS[self.backend]
         if missing := [module for module in modules if find_spec(module) is None]:
             return f"it needs {missing[0]}; install the {extra} extra: pip install '.[{extra}]'"
@@ -50,13 +52,15 @@ class Candidate(Record):
         for name in _DISTRIBUTIONS:
             with suppress(metadata.PackageNotFoundError):
                 machine.append(f"{name} {metadata.version(name)}")
-        with model_file(model, WEIGHTS_FILE).open("rb") as weights:
+        card = read_card(model)
+        weights_file = YOLO_FILE if isinstance(card, YoloCard) else WEIGHTS_FILE
+        with model_file(model, weights_file).open("rb") as weights:
             digest = hashlib.file_digest(weights, "sha256")
-        digest.update(read_card(model).model_dump_json(include={"detector", "tile_sides"}).encode())
+        digest.update(card.model_dump_json(include={"detector", "yolo", "tile_sides"}).encode())
         name = f"{digest.hexdigest()[:16]}-{str(self).replace(' ', '-')}"
         return root / hashlib.sha256(repr(machine).encode()).hexdigest()[:16] / name
 
-    def open(self, model: Path, engines: Path) -> TwoStageRuntime:
+    def open(self, model: Path, engines: Path) -> BaseRuntime:
         """Each backend is imported only here, so that it needs only its own libraries."""
         if self.backend == "tensorrt":
             from skewbox.export.runtimes.trt_engines import TensorRtRuntime
@@ -66,17 +70,23 @@ class Candidate(Record):
             from skewbox.export.runtimes.cuda_graphs import CudaGraphRuntime
 
             return CudaGraphRuntime(model, self.precision)
-        if self.backend == "onnxruntime-cuda":
-            from skewbox.export.runtimes.onnx_cuda import OnnxCudaRuntime
-
-            return OnnxCudaRuntime(model)
         if self.backend == "torch":
             from skewbox.export.runtimes.pytorch import TorchRuntime
 
             return TorchRuntime(model, self.precision)
         from skewbox.export.runtimes.onnx_cpu import OnnxCpuRuntime
+        from skewbox.export.runtimes.onnx_cuda import CudaSessions, OnnxCudaRuntime
+        from skewbox.export.runtimes.sessions import Sessions
+        from skewbox.export.runtimes.yolo import YoloRuntime
 
-        return OnnxCpuRuntime(model)
+        on_gpu = self.backend == "onnxruntime-cuda"
+        if isinstance(card := read_card(model), YoloCard):
+            return YoloRuntime(model, card, CudaSessions() if on_gpu else Sessions())
+        return OnnxCudaRuntime(model) if on_gpu else OnnxCpuRuntime(model)
+
+
+def backends_for(card: ModelCard) -> tuple[str, ...]:
+    return ("onnxruntime-cuda", "onnxruntime") if isinstance(card, YoloCard) else BACKENDS
 
 
 def precisions_of(backend: str) -> tuple[Precision, ...]:

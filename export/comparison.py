@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from skewbox.export.runtimes.base import Runtime, TileResult, TrunkOutputs, TwoStageRuntime
+from skewbox.export.runtimes.yolo import YoloRuntime
 from skewbox.model.boxes import Floats, Pixels, canonical, corners
 from skewbox.model.config import Precision, Record
 from skewbox.model.overlap import iou_matrix
@@ -17,17 +18,19 @@ _ROIS, _PROPOSALS_COMPARED, _BOXES_COMPARED = 200, 20, 100
 
 
 class Differences(Record):
-    pyramid: float
-    proposals: float
+    # A graph of one stage has only a head.
+    pyramid: float | None = None
+    proposals: float | None = None
     head: float
     # The share of the best boxes that the whole batched path and the separate stages agree on.
     matched: float
 
     def fault(self, precision: Precision) -> str | None:
         for name in ("pyramid", "proposals", "head"):
+            gap = getattr(self, name)
             # Written so that NaN fails.
-            if not getattr(self, name) <= TOLERANCES[precision]:
-                return f"its {name} values differ from the reference by {getattr(self, name):.2%}"
+            if gap is not None and not gap <= TOLERANCES[precision]:
+                return f"its {name} values differ from the reference by {gap:.2%}"
         if self.matched < _MIN_MATCHED:
             return f"its batched path finds only {self.matched:.0%} of the boxes that it should"
         return None
@@ -54,8 +57,11 @@ def generated_tiles(count: int, height: int, width: int) -> Pixels:
     return tiles
 
 
-def compare(runtime: TwoStageRuntime, reference: TwoStageRuntime) -> Differences:
+def compare(runtime: Runtime, reference: Runtime) -> Differences:
     """The worst differences over the largest tile shape and a small oblong one."""
+    if isinstance(runtime, YoloRuntime) and isinstance(reference, YoloRuntime):
+        return _compare_yolo(runtime, reference)
+    assert isinstance(runtime, TwoStageRuntime) and isinstance(reference, TwoStageRuntime)
     sides = sorted(runtime.card.tile_sides)
     shapes = (sides[-1], sides[-1]), (sides[0], sides[len(sides) // 2])
     batches = (generated_tiles(min(2, runtime.batch_size), *shape) for shape in shapes)
@@ -65,6 +71,19 @@ def compare(runtime: TwoStageRuntime, reference: TwoStageRuntime) -> Differences
     return Differences(
         pyramid=pyramid.max(), proposals=proposals.max(), head=head.max(), matched=matched.min()
     )
+
+
+def _compare_yolo(runtime: YoloRuntime, reference: YoloRuntime) -> Differences:
+    """Near ties change places, so the best scores are compared in order of size."""
+    side = max(runtime.card.tile_sides)
+    tiles = generated_tiles(1, side, side)
+    scores = [
+        np.sort(own.run_graph(tiles)[0].scores)[-_BOXES_COMPARED:] for own in (runtime, reference)
+    ]
+    # On a scale of 0 to 1, since every score may be tiny, and the graph may be half precision.
+    gap = float(np.sqrt(np.mean((scores[0] - scores[1]) ** 2)))
+    matched = _matched_share(runtime.detect(tiles), reference.detect(tiles))
+    return Differences(head=gap, matched=matched)
 
 
 def _compare_on(tiles: Pixels, runtime: TwoStageRuntime, reference: TwoStageRuntime) -> list[float]:

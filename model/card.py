@@ -1,8 +1,9 @@
-"""A model folder: its card, its weights and its two ONNX graphs."""
+"""A model folder: its card, its weights and its ONNX graphs."""
 
+import hashlib
 import json
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Any, ClassVar, Literal, NoReturn, Self
 
 from pydantic import Field, ValidationError, model_validator
 
@@ -10,12 +11,16 @@ from skewbox.model.config import SCORE_FLOOR, DetectorConfig, Precision, Record
 from skewbox.model.errors import ModelError
 from skewbox.model.files import replacing
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 CARD_FILE = "card.json"
 WEIGHTS_FILE = "weights.safetensors"
+YOLO_FILE = "yolo.onnx"
+# Everything that a model folder may hold, as patterns.
+MODEL_FILES = (CARD_FILE, WEIGHTS_FILE, YOLO_FILE, "trunk.*onnx", "head.*onnx")
 BUNDLED_MODEL = Path(__file__).parent / "bundled"
 
 COMMON_CLASS_SIZE = 1000
+TILE_SIDES = (256, 384, 512, 640, 768, 1024)
 
 TileSide = Annotated[int, Field(ge=64, multiple_of=32)]
 
@@ -40,10 +45,12 @@ class ModelCard(Record):
     classes: tuple[str, ...] = Field(min_length=1)
     detector: DetectorConfig
     # A tile's height and width are each one of these.
-    tile_sides: tuple[TileSide, ...] = Field((256, 384, 512, 640, 768, 1024), min_length=1)
+    tile_sides: tuple[TileSide, ...] = Field(TILE_SIDES, min_length=1)
     tile_overlap: int = Field(200, ge=0)
     # The finest and coarsest ground resolution, in metres a pixel, where known.
     gsd_range_m: tuple[float, float] | None = None
+    # The usual length of each class's objects, where it was measured.
+    class_lengths_m: dict[str, float] = Field(default_factory=dict)
     min_score: float = Field(0.3, ge=SCORE_FLOOR, le=1)
     training_data: str
     # How many objects of each class, not counting difficult ones, the model learnt from.
@@ -53,11 +60,48 @@ class ModelCard(Record):
     # On the same data. Without it, half precision is used only when asked for.
     fp16_accuracy: Accuracy | None = None
 
+    @property
+    def max_iou(self) -> float:
+        """Boxes of one class that overlap by more than this are one object."""
+        return self.detector.selection.max_iou
+
     @model_validator(mode="after")
     def _tiles_advance(self) -> Self:
         if self.tile_overlap >= max(self.tile_sides):
             raise ValueError("tile_overlap must be less than the largest of tile_sides")
         return self
+
+
+class YoloGraph(Record):
+    """What an imported YOLO-OBB graph takes and gives."""
+
+    # A box for every anchor; the boxes left by its own NMS; or the best boxes of an NMS-free head.
+    output: Literal["anchors", "nms", "end-to-end"]
+    # The height and width that it must be given, or None if it takes any.
+    shape: tuple[int, int] | None
+    batch: int = Field(ge=1)
+    half_input: bool
+    # The most boxes that it gives for a tile, or None if it gives every anchor's.
+    max_detections: int | None
+
+
+class YoloCard(ModelCard):
+    """A model that is one foreign graph, in place of a network of ours."""
+
+    yolo: YoloGraph
+
+    def _refuse(self) -> NoReturn:
+        raise ModelError(
+            f"{self.name} is an imported YOLO graph, which runs only as it is, on ONNX Runtime; "
+            "to fine-tune or convert a model, use one from 'skewbox train' or from MMRotate"
+        )
+
+    # No longer a field, so whatever needs our own network fails with the reason.
+    detector: ClassVar[Any] = property(_refuse)  # type: ignore[misc]
+
+    @property
+    def max_iou(self) -> float:
+        return 0.5
 
 
 def graph_files(precision: Precision = "fp32") -> tuple[str, str]:
@@ -68,13 +112,37 @@ def graph_files(precision: Precision = "fp32") -> tuple[str, str]:
 
 def model_file(folder: Path, name: str) -> Path:
     path = folder / name
+    if folder.is_file():
+        raise ModelError(f"{folder} is a file, not a model folder; convert it: skewbox import")
     if not path.is_file():
-        remedy = f"; run 'skewbox export {folder}'" if name.endswith(".onnx") else ""
-        raise ModelError(f"{folder} is not a complete model folder: it has no {name}{remedy}")
+        raise ModelError(f"{folder} is not a complete model folder: it has no {name}{remedy(path)}")
     return path
 
 
+def remedy(path: Path) -> str:
+    """How to get a missing or damaged file back, as the end of a message."""
+    if path.name == YOLO_FILE:
+        return "; import the model again"
+    return f"; run 'skewbox export {path.parent}'" if path.suffix == ".onnx" else ""
+
+
+def files_of(folder: Path) -> list[Path]:
+    return sorted(path for pattern in MODEL_FILES for path in folder.glob(pattern))
+
+
+def model_digest(folder: Path) -> str:
+    """Changes when the card or a graph does, and not when the folder is moved or copied."""
+    card = read_card(folder)
+    # Defaults are left out, so that a later release's new fields change nothing.
+    digest = hashlib.sha256(card.model_dump_json(exclude_defaults=True).encode())
+    for name in (YOLO_FILE,) if isinstance(card, YoloCard) else graph_files():
+        with model_file(folder, name).open("rb") as graph:
+            digest.update(hashlib.file_digest(graph, "sha256").digest())
+    return digest.hexdigest()
+
+
 def read_card(folder: Path) -> ModelCard:
+    """Reads every earlier version too: each later one has only added fields."""
     path = model_file(folder, CARD_FILE)
     try:
         fields = json.loads(path.read_bytes())
@@ -83,7 +151,8 @@ def read_card(folder: Path) -> ModelCard:
                 f"{path} has format version {fields['format_version']}, and this release reads up "
                 f"to {FORMAT_VERSION}; upgrade skewbox"
             )
-        return ModelCard.model_validate(fields)
+        kind = YoloCard if "yolo" in fields else ModelCard
+        return kind.model_validate(fields | {"format_version": FORMAT_VERSION})
     except ValidationError as error:
         first = error.errors()[0]
         raise ModelError(
@@ -96,5 +165,6 @@ def read_card(folder: Path) -> ModelCard:
 
 
 def write_card(card: ModelCard, folder: Path) -> None:
+    card = card.model_copy(update={"format_version": FORMAT_VERSION})
     with replacing(folder / CARD_FILE) as path:
         path.write_text(card.model_dump_json(indent=2) + "\n", encoding="utf-8")

@@ -42,9 +42,7 @@ class TrunkOutputs(NamedTuple):
     scores: Floats
 
 
-class TwoStageRuntime(ABC):
-    """Unless a subclass does better, selects proposals on the host and refines only those."""
-
+class BaseRuntime(ABC):
     card: ModelCard
     backend: str
     precision: Precision = "fp32"
@@ -52,6 +50,13 @@ class TwoStageRuntime(ABC):
     streams = 1
     # A CPU gains nothing from larger batches, and they change how its sums round.
     batch_size = 1
+
+    @abstractmethod
+    def detect(self, tiles: Pixels) -> list[TileResult]: ...
+
+
+class TwoStageRuntime(BaseRuntime):
+    """Unless a subclass does better, selects proposals on the host and refines only those."""
 
     @abstractmethod
     def run_trunk(self, tiles: Pixels) -> TrunkOutputs: ...

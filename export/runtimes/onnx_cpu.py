@@ -1,67 +1,64 @@
-"""ONNX Runtime on the CPU, with one stream for each core."""
+"""ONNX Runtime on the CPU, with one stream for each core. A lone tile borrows the idle cores."""
 
-import functools
-import os
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-# ONNX Runtime reports telemetry unless this is set before it is imported.
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+import numpy as np
 
-import onnxruntime
-from onnxruntime.capi import onnxruntime_pybind11_state as native
-
-from skewbox.export.runtimes.base import TrunkOutputs, TwoStageRuntime
+from skewbox.export.runtimes.base import TileResult, TrunkOutputs, TwoStageRuntime
+from skewbox.export.runtimes.sessions import Sessions
 from skewbox.model.boxes import Floats, Ints, Pixels
 from skewbox.model.card import graph_files, model_file, read_card
-from skewbox.model.cores import usable_cores
-from skewbox.model.errors import ModelError
+from skewbox.model.onnx_runtime import onnxruntime
 
-_SHAPES_KEPT = 8
-_DAMAGE = (native.InvalidArgument, native.InvalidGraph, native.InvalidProtobuf, native.Fail)
-
-# One arena for all sessions, or each tile shape would hold on to its own peak.
-onnxruntime.create_and_register_allocator(
-    onnxruntime.OrtMemoryInfo(
-        "Cpu", onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, onnxruntime.OrtMemType.DEFAULT
-    ),
-    onnxruntime.OrtArenaCfg({}),
-)
+# RoIs are refined a few at a time, so that what is sampled for them stays in the cache.
+_SAMPLES_AT_ONCE = 6_300_000
+_MAX_THREADS = 8
 
 
 class OnnxCpuRuntime(TwoStageRuntime):
-    backend = "onnxruntime"
-    providers: tuple[Any, ...] = ("CPUExecutionProvider",)
+    sessions_type = Sessions
 
     def __init__(self, folder: Path) -> None:
-        self.card = read_card(folder)
-        self.streams = usable_cores()
-        trunk, head = (model_file(folder, name) for name in graph_files())
-        self._head = self._session(head)
-        self._trunk_for = functools.lru_cache(_SHAPES_KEPT)(functools.partial(self._session, trunk))
-        self._specialising = threading.Lock()
+        self.card, self._sessions = read_card(folder), self.sessions_type()
+        self.backend, self.streams = self._sessions.backend, self._sessions.streams
+        config = self.card.detector
+        self._trunk, head = (model_file(folder, name) for name in graph_files())
+        self._head: onnxruntime.InferenceSession = self._sessions.open(head)
+        points = (config.roi_size * config.roi_samples) ** 2
+        samples = points * (config.roi_channels or config.channels)
+        self._rois_at_once = max(1, _SAMPLES_AT_ONCE // samples)
+        self._lone_threads = min(self.streams, _MAX_THREADS)
+        # Threads change how a sum over the whole tile rounds, but not how a convolution does.
+        self._trunk_takes_threads = config.dual_domain == config.eupea == "none"
+        self._busy: set[int] = set()
+
+    def detect(self, tiles: Pixels) -> list[TileResult]:
+        self._busy.add(threading.get_ident())
+        try:
+            return super().detect(tiles)
+        finally:
+            self._busy.discard(threading.get_ident())
 
     def run_trunk(self, tiles: Pixels) -> TrunkOutputs:
         batch, height, width, _ = tiles.shape
-        with self._specialising:
-            trunk = self._trunk_for(batch=batch, height=height, width=width)
-        return TrunkOutputs(*trunk.run(None, {"tiles": tiles}))
+        threads = self._threads() if self._trunk_takes_threads else 1
+        trunk = self._sessions.get(self._trunk, threads, batch=batch, height=height, width=width)
+        return TrunkOutputs(*self._sessions.run(trunk, {"tiles": tiles}))
 
     def run_head(self, pyramid: Floats, rois: Floats, tile_shape: Ints) -> tuple[Floats, Floats]:
-        inputs = {"pyramid": pyramid, "rois": rois, "tile_shape": tile_shape}
-        boxes, class_scores = self._head.run(None, inputs)
+        def refine(some: Floats) -> list[Any]:
+            inputs = {"pyramid": pyramid, "rois": some, "tile_shape": tile_shape}
+            return self._sessions.run(self._head, inputs)
+
+        parts = np.array_split(rois, max(1, -(-rois.shape[1] // self._rois_at_once)), axis=1)
+        threads = min(self._threads(), len(parts))
+        with ThreadPoolExecutor(threads) as pool:
+            refined = pool.map(refine, parts) if threads > 1 else map(refine, parts)
+            boxes, class_scores = (np.concatenate(own, 1) for own in zip(*refined, strict=True))
         return boxes, class_scores
 
-    def _session(self, path: Path, **dimensions: int) -> onnxruntime.InferenceSession:
-        """Fixing the tile's sides lets anchors, FFT matrices and filters fold into constants."""
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = 1
-        options.log_severity_level = 3
-        options.add_session_config_entry("session.use_env_allocators", "1")
-        for name, size in dimensions.items():
-            options.add_free_dimension_override_by_name(name, size)
-        try:
-            return onnxruntime.InferenceSession(path, options, providers=list(self.providers))
-        except _DAMAGE as error:
-            raise ModelError(f"{path} is damaged; run 'skewbox export {path.parent}'") from error
+    def _threads(self) -> int:
+        return self._lone_threads if len(self._busy) <= 1 else 1

@@ -1,6 +1,5 @@
 """`skewbox check`."""
 
-from pathlib import Path
 from typing import Annotated
 
 from rich.table import Table
@@ -11,34 +10,38 @@ from skewbox.service.cli.shared import messages, results
 
 def command(
     model: Annotated[
-        Path | None, Argument(help="A model folder. Default: the bundled model")
+        str | None, Argument(help="A model folder, or hf://owner/name. Default: the bundled model")
     ] = None,
 ) -> None:
     """Compare every installed backend with the float32 reference, and time it."""
     from skewbox.export.candidates import BACKENDS, GPU_BACKENDS, candidates_for, precisions_of
     from skewbox.export.gpu import gpu_identity
     from skewbox.export.trial import run_trial
+    from skewbox.model.card import read_card
     from skewbox.service.settings import Settings
 
     settings = Settings.load(model=model and [model])
+    folder = settings.models[0]
+    card = read_card(folder)
     messages.print(f"GPU: {gpu_identity() or 'none'}")
     table = Table("Backend", "Result", "Pyramid", "Head", "Tiles/s", box=None, pad_edge=False)
     failed = False
     for backend in BACKENDS:
         precisions = precisions_of(backend)[: None if backend in GPU_BACKENDS else 1]
         candidates = [c for precision in precisions for c in candidates_for(backend, precision)]
-        if obstacle := candidates[0].obstacle():
+        if obstacle := candidates[0].obstacle(card):
             table.add_row(backend, f"skipped: {obstacle}")
             continue
         for candidate in candidates:
-            engines = candidate.cache_folder(settings.engine_cache, settings.models[0])
+            engines = candidate.cache_folder(settings.engine_cache, folder)
             messages.print(f"Checking {candidate}")
-            trial = run_trial(candidate, settings.models[0], engines)
+            trial = run_trial(candidate, folder, engines)
             if trial.differences is None:
                 table.add_row(str(candidate), f"FAILED: {trial.failure}")
                 failed = True
             else:
-                gaps = (f"{gap:.1e}" for gap in (trial.differences.pyramid, trial.differences.head))
+                found = trial.differences.pyramid, trial.differences.head
+                gaps = ("" if gap is None else f"{gap:.1e}" for gap in found)
                 table.add_row(str(candidate), "passed", *gaps, f"{trial.tiles_per_second:,.1f}")
     results.print(table)
     raise Exit(int(failed))

@@ -13,7 +13,7 @@ from skewbox.service.scene.errors import OptionError
 
 def command(
     model: Annotated[
-        Path | None, Argument(help="A model folder. Default: the bundled model")
+        str | None, Argument(help="A model folder, or hf://owner/name. Default: the bundled model")
     ] = None,
     output: Annotated[
         Path | None,
@@ -39,26 +39,42 @@ def command(
         raise OptionError(f"format {output_format} is not available; use onnx or tensorrt")
 
 
-def _export_onnx(model: Path | None, output: Path | None, precision: str) -> None:
+def _export_onnx(model: str | None, output: Path | None, precision: str) -> None:
     from skewbox.export.backends import choose_precision
+    from skewbox.model.card import WEIGHTS_FILE, YOLO_FILE, YoloCard, read_card
+    from skewbox.model.hub import find_model, is_own_folder
+
+    if output is None and not is_own_folder(model):
+        name = model or "the bundled model"
+        raise OptionError(f"{name} is already exported; add -o FOLDER for a copy")
+    source = find_model(model)
+    target, card = output or source, read_card(source)
+    chosen = choose_precision(precision, "onnxruntime", card)
+    if isinstance(card, YoloCard) and chosen == "fp32":
+        _copy(source, target, YOLO_FILE)
+        messages.print(f"{card.name} is ONNX already: {target / YOLO_FILE}")
+        return
+
     from skewbox.export.onnx_export import export_onnx
-    from skewbox.model.card import BUNDLED_MODEL, CARD_FILE, WEIGHTS_FILE, read_card
     from skewbox.model.weights import load_detector
 
-    source, target = model or BUNDLED_MODEL, output or model
-    if target is None:
-        raise OptionError("the bundled model is already exported; add -o FOLDER for a copy")
-    chosen = choose_precision(precision, "onnxruntime", read_card(source))
     detector = load_detector(source)
-    if target.resolve() != source.resolve():
-        weights = target / WEIGHTS_FILE
-        if weights.exists() and not filecmp.cmp(weights, source / WEIGHTS_FILE, shallow=False):
-            raise OptionError(f"{target} already holds another model; choose another -o")
-        target.mkdir(parents=True, exist_ok=True)
-        for name in (WEIGHTS_FILE, CARD_FILE):
-            shutil.copyfile(source / name, target / name)
+    _copy(source, target, WEIGHTS_FILE)
     # A folder needs its float32 graphs to be served.
     export_onnx(detector, target)
     if chosen != "fp32":
         export_onnx(detector, target, chosen)
     messages.print(f"Exported to {target}")
+
+
+def _copy(source: Path, target: Path, weights: str) -> None:
+    from skewbox.model.card import CARD_FILE, files_of, model_file
+
+    own, theirs = model_file(source, weights), target / weights
+    if target.resolve() == source.resolve():
+        return
+    if files_of(target) and not (theirs.exists() and filecmp.cmp(own, theirs, shallow=False)):
+        raise OptionError(f"{target} already holds another model; choose another -o")
+    target.mkdir(parents=True, exist_ok=True)
+    for name in (weights, CARD_FILE):
+        shutil.copyfile(source / name, target / name)

@@ -1,0 +1,54 @@
+"""A model's ONNX Runtime sessions on the CPU, each made when it is first needed."""
+
+import functools
+import threading
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from skewbox.model.card import remedy
+from skewbox.model.cores import usable_cores
+from skewbox.model.errors import ModelError
+from skewbox.model.onnx_runtime import UNREADABLE, onnxruntime
+
+_SESSIONS_KEPT = 10
+
+# One arena for all sessions, or each tile shape would hold on to its own peak.
+onnxruntime.create_and_register_allocator(
+    onnxruntime.OrtMemoryInfo(
+        "Cpu", onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, onnxruntime.OrtMemType.DEFAULT
+    ),
+    onnxruntime.OrtArenaCfg({}),
+)
+
+
+class Sessions:
+    backend = "onnxruntime"
+    providers: tuple[Any, ...] = ("CPUExecutionProvider",)
+
+    def __init__(self) -> None:
+        self.streams = usable_cores()
+        self._kept = functools.lru_cache(_SESSIONS_KEPT)(self.open)
+        self._opening = threading.Lock()
+
+    def get(self, path: Path, threads: int = 1, **dimensions: int) -> Any:
+        with self._opening:
+            return self._kept(path, threads, **dimensions)
+
+    def run(self, session: Any, inputs: Mapping[str, Any]) -> list[Any]:
+        return session.run(None, inputs)
+
+    def open(self, path: Path, threads: int = 1, **dimensions: int) -> Any:
+        """Fixing the tile's sides lets anchors, FFT matrices and filters fold into constants."""
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = threads
+        options.log_severity_level = 3
+        options.add_session_config_entry("session.use_env_allocators", "1")
+        # A spinning thread would take a core from the next tile to arrive.
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        for name, size in dimensions.items():
+            options.add_free_dimension_override_by_name(name, size)
+        try:
+            return onnxruntime.InferenceSession(path, options, providers=list(self.providers))
+        except UNREADABLE as error:
+            raise ModelError(f"{path} is damaged{remedy(path)}") from error

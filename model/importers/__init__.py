@@ -1,0 +1,1 @@
+"""Turns weights that other libraries trained into model folders."""
