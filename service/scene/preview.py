@@ -27,14 +27,16 @@ COLOURS = (
 )
 
 
-def check_preview(path: Path) -> None:
+def check_preview(source: Source, path: Path) -> None:
     """Refuses a name that `draw_preview` would, before any search."""
     if path.suffix.lower() not in _KINDS:
         raise OptionError(f"preview: {path} must end in one of {', '.join(_KINDS)}")
+    if path.exists() and Path(source.path).exists() and path.samefile(source.path):
+        raise OptionError(f"preview: {path} is the image itself; choose another name")
 
 
 def draw_preview(source: Source, answer: "Answer", path: Path) -> None:
-    check_preview(path)
+    check_preview(source, path)
     metadata = answer.metadata
     with open_scene(source, bands=metadata.bands, rescale=metadata.rescale) as scene:
         picture = _reduced(scene)
