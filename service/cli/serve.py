@@ -1,6 +1,5 @@
 """`skewbox serve`."""
 
-from pathlib import Path
 from typing import Annotated
 
 from typer import Option
@@ -14,8 +13,8 @@ def command(
     ] = None,
     port: Annotated[int | None, Option(help="Default: 8000")] = None,
     model: Annotated[
-        list[Path] | None,
-        Option(help="A model folder; repeat to serve several. Default: the bundled model"),
+        list[str] | None,
+        Option(help="A folder or hf://owner/name; repeat for several. Default: the bundled model"),
     ] = None,
     backend: Backend = None,
     precision: Precision = None,

@@ -12,7 +12,9 @@ from rich.console import Console
 if TYPE_CHECKING:
     from skewbox.export.runtimes.base import Runtime
 
-Model = Annotated[Path | None, typer.Option(help="A model folder. Default: the bundled model")]
+Model = Annotated[
+    str | None, typer.Option(help="A model folder, or hf://owner/name. Default: the bundled model")
+]
 Backend = Annotated[
     str | None, typer.Option(help="auto, tensorrt, cuda, onnxruntime-cuda, onnxruntime or torch")
 ]
@@ -26,7 +28,7 @@ _SECONDS_BETWEEN_LOG_LINES = 30
 
 
 def chosen_runtime(
-    model: Path | None, backend: str | None, precision: str | None, data_dir: Path | None = None
+    model: str | None, backend: str | None, precision: str | None, data_dir: Path | None = None
 ) -> "Runtime":
     """By the flags that were given, and otherwise by the same variables as the server."""
     from skewbox.export.backends import load_runtime

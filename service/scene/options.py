@@ -24,6 +24,7 @@ def _split_commas(value: Any) -> Any:
 
 
 CommaSeparated = BeforeValidator(_split_commas)
+FormatName = Literal["geojson", "geojsonseq", "gpkg", "parquet", "csv", "dota"]
 
 
 class DetectOptions(Record):
@@ -53,11 +54,22 @@ class DetectOptions(Record):
         le=16,
         description="Enlarge or shrink by this factor first. Default: by ground resolution",
     )
+    bbox: Annotated[tuple[FiniteFloat, ...] | None, CommaSeparated] = Field(
+        None,
+        description="west,south,east,north to search, in degrees; in pixels if there is no location",
+    )
+    aoi: str | None = Field(None, description="GeoJSON polygons to search")
+    height: FiniteFloat | None = Field(
+        None,
+        ge=-1000,
+        le=10_000,
+        description="Of the ground above the ellipsoid, in metres, for RPCs. Default: their own",
+    )
     crs: str | None = Field(
         None,
         description="Of the output: an EPSG code such as EPSG:32631, or pixel. Default: EPSG:4326",
     )
-    format: Literal["geojson"] = Field("geojson", description="Of the output")
+    format: FormatName = Field("geojson", description="Of the output")
 
     @field_validator("bands")
     @classmethod
