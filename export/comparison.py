@@ -26,10 +26,12 @@ class Differences(Record):
     matched: float
 
     def fault(self, precision: Precision) -> str | None:
+        # A foreign graph may be half precision inside, whatever it takes and gives.
+        tolerance = TOLERANCES["fp16" if self.pyramid is None else precision]
         for name in ("pyramid", "proposals", "head"):
             gap = getattr(self, name)
             # Written so that NaN fails.
-            if gap is not None and not gap <= TOLERANCES[precision]:
+            if gap is not None and not gap <= tolerance:
                 return f"its {name} values differ from the reference by {gap:.2%}"
         if self.matched < _MIN_MATCHED:
             return f"its batched path finds only {self.matched:.0%} of the boxes that it should"
@@ -80,7 +82,7 @@ def _compare_yolo(runtime: YoloRuntime, reference: YoloRuntime) -> Differences:
     scores = [
         np.sort(own.run_graph(tiles)[0].scores)[-_BOXES_COMPARED:] for own in (runtime, reference)
     ]
-    # On a scale of 0 to 1, since every score may be tiny, and the graph may be half precision.
+    # On a scale of 0 to 1, since every score may be tiny.
     gap = float(np.sqrt(np.mean((scores[0] - scores[1]) ** 2)))
     matched = _matched_share(runtime.detect(tiles), reference.detect(tiles))
     return Differences(head=gap, matched=matched)

@@ -3,6 +3,7 @@
 import functools
 import os
 import re
+import sys
 from pathlib import Path
 
 from skewbox.model.card import BUNDLED_MODEL, CARD_FILE, MODEL_FILES
@@ -29,10 +30,13 @@ def _download(name: str) -> Path:
     if not (parts := _NAME.fullmatch(name)):
         raise ModelError(f"{name} is not a hub name; write hf://owner/name[@revision]")
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-    from huggingface_hub import constants, errors, snapshot_download
+    from huggingface_hub import constants, errors, snapshot_download, utils
 
     # It has read the variable already if timm imported it.
     constants.HF_HUB_DISABLE_TELEMETRY = True
+    utils.logging.set_verbosity_error()
+    if not sys.stderr.isatty():
+        utils.disable_progress_bars()
     repository, revision = parts.groups()
     try:
         folder = Path(

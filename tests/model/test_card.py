@@ -1,8 +1,17 @@
 import json
+import shutil
+from pathlib import Path
 
 import pytest
 
-from skewbox.model.card import BUNDLED_MODEL, CARD_FILE, read_card, write_card
+from skewbox.model.card import (
+    BUNDLED_MODEL,
+    CARD_FILE,
+    FORMAT_VERSION,
+    model_digest,
+    read_card,
+    write_card,
+)
 from skewbox.model.config import PRESETS
 from skewbox.model.errors import ModelError
 
@@ -21,10 +30,43 @@ def test_a_card_survives_writing(tmp_path):
     assert read_card(tmp_path) == card
 
 
+def test_a_version_1_card_opens_whole_and_is_written_as_the_current_version(tmp_path):
+    old = shutil.copy(Path(__file__).parent / "fixtures/card-version-1.json", tmp_path / CARD_FILE)
+    stored, card = json.loads(old.read_text()), read_card(tmp_path)
+    # A resumed run holds its card at the version that it started with.
+    write_card(card.model_copy(update={"format_version": 1}), tmp_path)
+    written = json.loads(old.read_text())
+
+    def holds(new, old):
+        return all(holds(new[k], old[k]) for k in old) if isinstance(old, dict) else new == old
+
+    assert stored["format_version"] == 1
+    assert holds(written, stored | {"format_version": FORMAT_VERSION})
+
+
+def test_the_digest_follows_the_card_and_the_graphs_but_not_the_place(tmp_path):
+    model = shutil.copytree(BUNDLED_MODEL, tmp_path / "model")
+    card, digests = read_card(model), [model_digest(BUNDLED_MODEL)]
+    write_card(card, model)
+    assert model_digest(model) == digests[0]
+    write_card(card.model_copy(update={"min_score": 0.9}), model)
+    digests.append(model_digest(model))
+    for name in ("trunk.onnx", "head.onnx"):
+        (model / name).write_bytes(b"another graph")
+        digests.append(model_digest(model))
+    assert len(set(digests)) == 4
+
+
+def test_a_file_of_weights_given_as_a_model_is_pointed_to_import(tmp_path):
+    (tmp_path / "best.onnx").touch()
+    with pytest.raises(ModelError, match="skewbox import"):
+        read_card(tmp_path / "best.onnx")
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format_version": 2, "novelty": 1}, "upgrade skewbox"),
+        ({"format_version": FORMAT_VERSION + 1, "novelty": 1}, "upgrade skewbox"),
         ({"tile_sides": [500]}, "tile_sides"),
         ({"tile_overlap": 1024}, "tile_overlap"),
         ({"classes": []}, "classes"),
