@@ -1,17 +1,17 @@
 """A raster's windows as 8-bit RGB, with invalid pixels black."""
 
-from collections.abc import Iterator
+import math
+from itertools import product
 
 import numpy as np
 from numpy.typing import NDArray
-from rasterio.enums import ColorInterp, MaskFlags, Resampling
+from rasterio.enums import ColorInterp, Interleaving, MaskFlags, Resampling
 from rasterio.io import DatasetReader
 from rasterio.windows import Window
 
 from skewbox.model.boxes import Flags, Pixels
-from skewbox.service.scene.stretch import estimate_range, to_bytes
-
-_SAMPLE_SIDE, _SAMPLES_AN_AXIS = 256, 16
+from skewbox.service.scene.sampling import sample
+from skewbox.service.scene.stretch import estimate_range, patch_extremes, to_bytes
 
 
 class ColourReader:
@@ -26,22 +26,47 @@ class ColourReader:
 
     def read(self, window: Window, shape: tuple[int, int]) -> Pixels:
         """The window, resampled to (rows, columns, 3)."""
-        values, invalid = self._read_values(window, shape)
-        if self._palette is not None:
-            values = np.moveaxis(self._palette[values[0]], 2, 0)
         pixels = np.empty((*shape, 3), np.uint8)
-        for index, band in enumerate(values):
-            shown = to_bytes(band, *self.rescale) if self.rescale else band
-            for channel in range(index, 3, len(values)):
-                pixels[..., channel] = shown
+        if self._palette is None and not self.rescale and len(self.bands) == 3:
+            # GDAL interleaves as it copies, which spares a pass over the pixels.
+            _, invalid = self._read_values(window, shape, np.moveaxis(pixels, 2, 0))
+        else:
+            invalid = self._convert(*self._read_values(window, shape), pixels)
         if invalid is not None:
             pixels[invalid] = 0
         return pixels
 
-    def _read_values(self, window: Window, shape: tuple[int, int]) -> tuple[NDArray, Flags | None]:
+    def stores(self, window: Window) -> bool:
+        """False if a sparse GeoTIFF has left out every block under the window."""
+        dataset = self._dataset
+        if dataset.driver != "GTiff":
+            return True
+        rows, columns = (
+            range(int(start // side), math.ceil(end / side))
+            for (start, end), side in zip(window.toranges(), dataset.block_shapes[0], strict=True)
+        )
+        planes = self.bands if dataset.interleaving == Interleaving.band else self.bands[:1]
+        return any(
+            dataset.get_tag_item(f"BLOCK_OFFSET_{x}_{y}", "TIFF", band)
+            for band, y, x in product(planes, rows, columns)
+        )
+
+    def _convert(self, values: NDArray, invalid: Flags | None, pixels: Pixels) -> Flags | None:
+        if self._palette is not None:
+            values = np.moveaxis(self._palette[values[0]], 2, 0)
+        for index, band in enumerate(values):
+            shown = to_bytes(band, *self.rescale) if self.rescale else band
+            for channel in range(index, 3, len(values)):
+                pixels[..., channel] = shown
+        return invalid
+
+    def _read_values(
+        self, window: Window, shape: tuple[int, int], out: NDArray | None = None
+    ) -> tuple[NDArray, Flags | None]:
         dataset = self._dataset
         resampling = Resampling.bilinear if self._palette is None else Resampling.nearest
-        values = dataset.read(self.bands, window=window, out_shape=shape, resampling=resampling)
+        into = {"out_shape": shape} if out is None else {"out": out}
+        values = dataset.read(self.bands, window=window, resampling=resampling, **into)
         faults = []
         nodata = dataset.nodatavals[self.bands[0] - 1]
         if nodata is not None:
@@ -58,9 +83,7 @@ class ColourReader:
         if self._palette is not None:
             return None
         if any(self._dataset.dtypes[band - 1] != "uint8" for band in self.bands):
-            return estimate_range(
-                self._read_values(w, (w.height, w.width)) for w in self._sample_windows()
-            )
+            return estimate_range(sample(self._dataset.width, self._dataset.height, self._extremes))
         bits = self._dataset.get_tag_item("NBITS", "IMAGE_STRUCTURE", self.bands[0])
         return (0, 2 ** int(bits) - 1) if bits else None
 
@@ -79,19 +102,18 @@ class ColourReader:
         if ColorInterp.alpha not in tags or tags.index(ColorInterp.alpha) + 1 in self.bands:
             return None
         band = tags.index(ColorInterp.alpha) + 1
-        samples = [self._dataset.read(band, window=w).ravel() for w in self._sample_windows()]
-        values = np.concatenate(samples)
-        shown = values[values > 0]
-        return band if len(shown) and np.mean(shown == shown.max()) > 0.8 else None
 
-    def _sample_windows(self) -> Iterator[Window]:
-        """All of a small raster, or evenly spread parts of a large one."""
+        def shown_values(window: Window) -> NDArray:
+            values = self._dataset.read(band, window=window) if self.stores(window) else np.empty(0)
+            return values[values > 0]
 
-        def spans(extent: int) -> list[tuple[int, int]]:
-            side = min(_SAMPLE_SIDE, extent)
-            count = min(_SAMPLES_AN_AXIS, -(-extent // side))
-            return [(s, s + side) for s in np.linspace(0, extent - side, count).astype(int)]
+        samples = sample(self._dataset.width, self._dataset.height, shown_values)
+        if not samples:
+            return None
+        shown = np.concatenate(samples)
+        return band if np.mean(shown == shown.max()) > 0.8 else None
 
-        for rows in spans(self._dataset.height):
-            for columns in spans(self._dataset.width):
-                yield Window.from_slices(rows, columns)
+    def _extremes(self, window: Window) -> NDArray:
+        if not self.stores(window):
+            return np.empty(0)
+        return patch_extremes(*self._read_values(window, (window.height, window.width)))

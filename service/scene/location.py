@@ -9,7 +9,7 @@ import numpy as np
 import pyproj
 from pyproj.exceptions import ProjError
 from rasterio.io import DatasetReader
-from rasterio.transform import GCPTransformer, RPCTransformer
+from rasterio.transform import Affine, GCPTransformer, RPCTransformer
 
 from skewbox.model.boxes import Floats
 from skewbox.service.scene.errors import OptionError, UnusableImageError
@@ -17,7 +17,7 @@ from skewbox.service.scene.errors import OptionError, UnusableImageError
 LONGITUDE_LATITUDE = "EPSG:4326"
 _ELLIPSOID = pyproj.Geod(ellps="WGS84")
 
-PixelsToMap = Callable[[Floats, Floats], tuple[Floats, Floats]]
+Mapping2d = Callable[[Floats, Floats], tuple[Floats, Floats]]
 
 
 @functools.lru_cache(maxsize=64)
@@ -47,7 +47,8 @@ def is_in_degrees(crs: str) -> bool:
 
 @dataclass(frozen=True)
 class Location:
-    to_map: PixelsToMap
+    to_map: Mapping2d
+    from_map: Mapping2d
     crs: str
     name: str
 
@@ -66,6 +67,18 @@ class Location:
             )
         return projected.reshape(points.shape)
 
+    def to_pixels(self, points: Floats) -> Floats:
+        """The pixel positions of (N, 2) longitudes and latitudes on or near the image."""
+        x, y = _transformer(LONGITUDE_LATITUDE, self.crs).transform(*points.T)
+        if is_in_degrees(self.crs):
+            # The image may count longitudes past 180.
+            own = self.to_map(np.zeros(1), np.zeros(1))[0]
+            x = own + (x - own + 180) % 360 - 180
+        pixels = np.column_stack(self.from_map(x, y))
+        if not np.isfinite(pixels).all():
+            raise UnusableImageError(f"the location of {self.name} cannot place the area to search")
+        return pixels
+
     def measure(self, starts: Floats, ends: Floats) -> tuple[Floats, Floats]:
         """Metres on the ellipsoid, and degrees from true north, between (N, 2) pixel positions."""
         azimuth, _, metres = _ELLIPSOID.inv(*self.project(starts).T, *self.project(ends).T)
@@ -81,31 +94,30 @@ class Location:
 
 
 def find_location(
-    dataset: DatasetReader, name: str, stack: ExitStack
+    dataset: DatasetReader, name: str, height: float | None, stack: ExitStack
 ) -> tuple[Location | None, list[str]]:
     """The location that the file records, if any, and what a user should know about it."""
     points, points_crs = dataset.gcps
-    affine, notes = dataset.transform, []
-    to_map: PixelsToMap
+    affine = dataset.transform
+    notes = [] if height is None else ["height was not used, since it is only for RPCs."]
     if dataset.crs and not affine.is_identity:
-        crs = dataset.crs.to_wkt()
-
-        def to_map(x: Floats, y: Floats) -> tuple[Floats, Floats]:
-            return affine.a * x + affine.b * y + affine.c, affine.d * x + affine.e * y + affine.f
-
+        if affine.is_degenerate:
+            raise UnusableImageError(f"the location of {name} gives its pixels no size")
+        crs, mappings = dataset.crs.to_wkt(), (_affine(affine), _affine(~affine))
     elif dataset.rpcs:
-        # At the default height of zero, boxes on high ground would move by hundreds of metres.
-        height = dataset.rpcs.height_off
-        to_map = _through(stack.enter_context(RPCTransformer(dataset.rpcs)), height)
-        crs = LONGITUDE_LATITUDE
-        notes = [f"Positions are approximate: they come from RPCs, at a height of {height:.0f} m."]
+        # At GDAL's default height of zero, boxes on high ground would move by hundreds of metres.
+        height = dataset.rpcs.height_off if height is None else height
+        transformer = RPCTransformer(dataset.rpcs, RPC_PIXEL_ERROR_THRESHOLD=0.001)
+        crs, mappings = LONGITUDE_LATITUDE, _both_ways(stack.enter_context(transformer), height)
+        notes = [
+            f"Positions are approximate: they come from RPCs, at a height of {height:.0f} m. "
+            "Set height to that of the ground to improve them."
+        ]
     elif points and points_crs:
-        to_map, crs = (
-            _through(stack.enter_context(GCPTransformer(points)), 0.0),
-            points_crs.to_wkt(),
-        )
+        crs = points_crs.to_wkt()
+        mappings = _both_ways(stack.enter_context(GCPTransformer(points)), 0.0)
     elif affine.is_identity and not points:
-        return None, []
+        return None, notes
     else:
         return None, [
             "The image has map coordinates but no coordinate system, so boxes are in pixels."
@@ -114,8 +126,18 @@ def find_location(
         return None, [
             "The image's coordinate system is not tied to the Earth, so boxes are in pixels."
         ]
-    return Location(to_map, crs, name), notes
+    return Location(*mappings, crs, name), notes
 
 
-def _through(transformer: GCPTransformer | RPCTransformer, height: float) -> PixelsToMap:
-    return lambda x, y: transformer.xy(y, x, np.full_like(x, height), offset="ul")
+def _affine(affine: Affine) -> Mapping2d:
+    a, b, c, d, e, f = affine[:6]
+    return lambda x, y: (a * x + b * y + c, d * x + e * y + f)
+
+
+def _both_ways(
+    transformer: GCPTransformer | RPCTransformer, height: float
+) -> tuple[Mapping2d, Mapping2d]:
+    return (
+        lambda x, y: transformer.xy(y, x, np.full_like(x, height), offset="ul"),
+        lambda x, y: transformer.rowcol(x, y, np.full_like(x, height), op=np.positive)[::-1],
+    )

@@ -1,7 +1,8 @@
-"""Joins the detections of overlapping tiles into one whole box an object."""
+"""Joins the detections of overlapping tiles and of coarser passes into one whole box an object."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 import shapely
@@ -9,7 +10,8 @@ import shapely
 from skewbox.model.boxes import Flags, Floats, Ints, bounds, corners, enclosing_boxes
 from skewbox.model.detections import Detections
 from skewbox.model.nms import rotated_nms
-from skewbox.service.scene.tiling import Tile
+from skewbox.service.scene.coarse import large_objects
+from skewbox.service.scene.tiling import REDUCTION, Tile
 
 # Two tiles place an object a little differently, so each keeps those just past its core too.
 _CORE_SLACK = 12.0
@@ -21,16 +23,20 @@ _STITCH_MIN_IOU = 0.5
 
 
 @dataclass(frozen=True)
-class TileDetections:
-    """One tile's share of the detections, in the coordinates of the whole."""
+class Sightings:
+    """Some tiles' share of the detections, in the coordinates of the whole."""
 
-    whole: Detections
-    fragments: Detections
-    # The tile's left, top, right and bottom.
-    extent: Floats
+    found: Detections
+    # For a box that a seam may have cut, its tile's left, top, right and bottom. Otherwise NaN.
+    fragment_extents: Floats
+
+    @classmethod
+    def join(cls, parts: Sequence[Self]) -> Self:
+        extents = np.concatenate([np.empty((0, 4)), *(part.fragment_extents for part in parts)])
+        return cls(Detections.join([part.found for part in parts]), extents)
 
 
-def place(found: Detections, tile: Tile, min_score: float) -> TileDetections:
+def place(found: Detections, tile: Tile, min_score: float) -> Sightings:
     """Keeps what this tile sees best. Weak fragments stay, since they may complete a strong one."""
     start = np.array([tile.columns.start, tile.rows.start])
     end = np.array([tile.columns.end, tile.rows.end])
@@ -40,26 +46,32 @@ def place(found: Detections, tile: Tile, min_score: float) -> TileDetections:
     owned = (centres >= core_start - _CORE_SLACK) & (
         centres < np.minimum(core_end + _CORE_SLACK, end)
     )
-    found = found[owned.all(axis=1)]
-
     extents = bounds(found.boxes)
     margin = np.maximum(_EDGE_PIXELS, _EDGE_SHARE * found.boxes[:, 2:3])
     at_start = np.isfinite(core_start) & (extents[:, :2] < start + margin)
     at_end = np.isfinite(core_end) & (extents[:, 2:] > end - margin)
     cut = (at_start | at_end).any(axis=1)
-    whole = found[~cut & (found.scores >= min_score)]
-    return TileDetections(whole, found[cut], np.append(start, end).astype(float))
+    kept = owned.all(axis=1) & (cut | (found.scores >= min_score))
+    return Sightings(found[kept], np.where(cut[kept, None], np.append(start, end), np.nan))
 
 
-def merge(tiles: Sequence[TileDetections], *, min_score: float, max_iou: float) -> Detections:
-    """All the tiles' objects, best first."""
-    whole = Detections.join([tile.whole for tile in tiles])
-    fragments = _stitch(tiles)
-    found = Detections.join([whole, fragments[fragments.scores >= min_score]])
-    cut: Flags = np.arange(len(found)) >= len(whole)
+def merge(levels: Sequence[Sightings], *, min_score: float, max_iou: float) -> Detections:
+    """The objects of every level, finest first, in the finest one's pixels and best first."""
+    found, cut = _stitched(levels[0])
+    ranks = np.where(cut, _FRAGMENT_RANK, 1.0)
+    for level, sightings in enumerate(levels[1:], start=1):
+        coarse, coarse_cut = _stitched(sightings)
+        coarse = replace(coarse, boxes=coarse.boxes * [*[REDUCTION**level] * 4, 1])
+        worth = large_objects(coarse, found, cut, REDUCTION ** (level - 1), min_score)
+        chosen = worth > 0
+        found = Detections.join([found, coarse[chosen]])
+        cut = np.append(cut, coarse_cut[chosen])
+        ranks = np.append(ranks, (worth * np.where(coarse_cut, _FRAGMENT_RANK, 1))[chosen])
+    strong = found.scores >= min_score
+    found, cut, ranks = found[strong], cut[strong], ranks[strong]
     kept = rotated_nms(
         found.boxes,
-        np.where(cut, _FRAGMENT_RANK, 1) * found.scores,
+        ranks * found.scores,
         found.labels,
         max_iou=max_iou,
         max_cover=np.where(cut, _FRAGMENT_MAX_COVER, 1),
@@ -67,12 +79,18 @@ def merge(tiles: Sequence[TileDetections], *, min_score: float, max_iou: float) 
     return found[kept[np.argsort(-found.scores[kept], kind="stable")]]
 
 
-def _stitch(tiles: Sequence[TileDetections]) -> Detections:
+def _stitched(sightings: Sightings) -> tuple[Detections, Flags]:
+    """One level's boxes, and which of them were cut by a seam."""
+    cut = ~np.isnan(sightings.fragment_extents[:, 0])
+    whole = sightings.found[~cut]
+    found = Detections.join([whole, _stitch(sightings.found[cut], sightings.fragment_extents[cut])])
+    return found, np.arange(len(found)) >= len(whole)
+
+
+def _stitch(fragments: Detections, extents: Floats) -> Detections:
     """Joins the fragments of each object that is longer than the overlap."""
-    fragments = Detections.join([tile.fragments for tile in tiles])
     if len(fragments) < 2:
         return fragments
-    extents = np.repeat([t.extent for t in tiles], [len(t.fragments) for t in tiles], axis=0)
     outlines = shapely.polygons(corners(fragments.boxes))
     members = {index: [index] for index in range(len(fragments))}
     for first, second in _continuations(outlines, fragments.labels, extents).tolist():

@@ -56,7 +56,7 @@ class DetectOptions(Record):
     )
     bbox: Annotated[tuple[FiniteFloat, ...] | None, CommaSeparated] = Field(
         None,
-        description="west,south,east,north to search, in degrees; in pixels if there is no location",
+        description="west,south,east,north to search: degrees, or pixels with no location",
     )
     aoi: str | None = Field(None, description="GeoJSON polygons to search")
     height: FiniteFloat | None = Field(
@@ -84,6 +84,15 @@ class DetectOptions(Record):
         if values is not None and not (len(values) == 2 and 1e-30 < values[1] - values[0] < 1e30):
             raise ValueError("give low,high with low below high")
         return values
+
+    @field_validator("bbox")
+    @classmethod
+    def _four_edges(cls, edges: tuple[float, ...] | None) -> tuple[float, ...] | None:
+        if edges is not None and not (
+            len(edges) == 4 and edges[0] != edges[2] and -1e9 < edges[1] < edges[3] < 1e9
+        ):
+            raise ValueError("give west,south,east,north, with south below north")
+        return edges
 
     @field_validator("crs")
     @classmethod

@@ -1,23 +1,26 @@
-"""The one path from an image file to an answer, for every interface."""
+"""The one path from an image file to an answer, for every interface: plan, search, conclude."""
 
 import time
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import count
+from typing import Protocol
 
 import numpy as np
+import shapely
 from pydantic import BaseModel
 
-from skewbox.model.boxes import Flags
-from skewbox.model.card import ModelCard
+from skewbox.model.config import Precision
+from skewbox.model.detections import Detections
 from skewbox.service.scene.batcher import Batcher
-from skewbox.service.scene.errors import OptionError
-from skewbox.service.scene.features import PIXEL_CRS, Features, locate
-from skewbox.service.scene.location import LONGITUDE_LATITUDE, check_output_crs
+from skewbox.service.scene.features import Features, locate
+from skewbox.service.scene.merging import Sightings, merge
 from skewbox.service.scene.options import DetectOptions
+from skewbox.service.scene.plan import Plan, check_options, open_plan
 from skewbox.service.scene.raster import Source
-from skewbox.service.scene.scene import Scene, open_scene
-from skewbox.service.scene.search import OnProgress, Search
-from skewbox.service.scene.tiling import Rectangle
-from skewbox.service.scene.view import View, choose_view
+from skewbox.service.scene.search import BlockResult, OnProgress, Search
+
+__all__ = ["Answer", "Metadata", "check_options", "conclude", "detect"]
 
 _CROWDED_TILES_NAMED = 10
 
@@ -36,6 +39,8 @@ class Metadata(BaseModel):
     min_score: float
     tiles: int
     counts: dict[str, int]
+    # Classes whose objects are too small to see in this image, whatever `counts` says.
+    unseen_classes: list[str] = []
     seconds: float
     warnings: list[str]
 
@@ -47,14 +52,17 @@ class Answer:
     metadata: Metadata
 
 
-def check_options(options: DetectOptions, card: ModelCard) -> None:
-    """Refuses what can be refused without the image."""
-    if unknown := [name for name in options.classes or () if name not in card.classes]:
-        raise OptionError(
-            f"classes: {card.name} has no class {unknown[0]!r}; it has {', '.join(card.classes)}"
-        )
-    if options.crs not in (None, PIXEL_CRS):
-        check_output_crs(options.crs)
+class RanOn(Protocol):
+    """What an answer says about the runtime, which may have been on another host."""
+
+    @property
+    def backend(self) -> str: ...
+
+    @property
+    def precision(self) -> Precision: ...
+
+    @property
+    def warnings(self) -> tuple[str, ...]: ...
 
 
 def detect(
@@ -63,52 +71,64 @@ def detect(
     options: DetectOptions,
     on_progress: OnProgress = lambda done, total: None,
 ) -> Answer:
-    started = time.perf_counter()
-    runtime, card = batcher.runtime, batcher.runtime.card
-    check_options(options, card)
-    min_score = card.min_score if options.min_score is None else options.min_score
-    wanted: Flags = np.isin(card.classes, options.classes or card.classes)
-    with open_scene(source, bands=options.bands, rescale=options.rescale) as scene:
-        crs = _output_crs(scene, options.crs)
-        view = choose_view(scene, card, options)
-        search = Search(batcher, wanted=wanted, min_score=min_score)
-        features = locate(search.run(view, on_progress), view, crs)
+    started, done = time.perf_counter(), count(1)
+    with open_plan(source, batcher.runtime.card, options) as plan:
+        results = Search(plan, batcher).blocks(
+            range(len(plan.blocks)), lambda: on_progress(next(done), plan.tile_count)
+        )
+        return conclude(plan, list(results), batcher.runtime, started)
+
+
+def conclude(plan: Plan, results: Sequence[BlockResult], ran_on: RanOn, started: float) -> Answer:
+    """Takes one result for each of the plan's blocks, and when by `perf_counter` work began."""
+    view, card = plan.view, plan.card
+    features = locate(_merged(plan, results), view, plan.crs)
     counts = np.bincount(features.detections.labels).tolist()
+    missed = [] if plan.blocks else ["The area to search lies outside the image."]
     metadata = Metadata(
-        crs=crs,
+        crs=plan.crs,
         model=card.name,
-        backend=runtime.backend,
-        precision=runtime.precision,
-        width=scene.width,
-        height=scene.height,
-        bands=scene.colours.bands,
-        rescale=scene.colours.rescale,
+        backend=ran_on.backend,
+        precision=ran_on.precision,
+        width=view.scene.width,
+        height=view.scene.height,
+        bands=view.scene.colours.bands,
+        rescale=view.scene.colours.rescale,
         scale=round(view.scale, 6),
         gsd_m=view.gsd and round(view.gsd, 6),
-        min_score=min_score,
-        tiles=search.tiles_run,
+        min_score=plan.min_score,
+        tiles=sum(result.tiles_run for result in results),
         counts={name: count for name, count in zip(card.classes, counts, strict=False) if count},
+        unseen_classes=view.unseen_classes,
         seconds=round(time.perf_counter() - started, 3),
-        warnings=[*runtime.warnings, *view.warnings, *_crowding_warnings(search.crowded, view)],
+        warnings=[*ran_on.warnings, *view.warnings, *missed, *_crowding_warnings(plan, results)],
     )
     return Answer(features, card.classes, metadata)
 
 
-def _output_crs(scene: Scene, asked: str | None) -> str:
-    if scene.location is not None:
-        return asked or LONGITUDE_LATITUDE
-    if asked not in (None, PIXEL_CRS):
-        raise OptionError(
-            f"crs: {scene.source.name} has no location, so only crs=pixel is possible"
-        )
-    return PIXEL_CRS
+def _merged(plan: Plan, results: Sequence[BlockResult]) -> Detections:
+    """In the view's pixels."""
+    levels: list[list[Sightings]] = [[]]
+    for block, result in zip(plan.blocks, results, strict=True):
+        levels += [[] for _ in range(block.level + 1 - len(levels))]
+        levels[block.level].append(result.sightings)
+    found = merge(
+        [Sightings.join(parts) for parts in levels],
+        min_score=plan.min_score,
+        max_iou=plan.card.max_iou,
+    )
+    found = replace(found, boxes=found.boxes + np.array([*plan.window[:2], 0, 0, 0]))
+    if plan.area is None:
+        return found
+    return found[shapely.intersects_xy(plan.area, found.boxes[:, :2] * plan.view.pixel_size)]
 
 
-def _crowding_warnings(crowded: list[Rectangle], view: View) -> list[str]:
+def _crowding_warnings(plan: Plan, results: Sequence[BlockResult]) -> list[str]:
+    crowded = [area for result in results for area in result.crowded]
     if not crowded:
         return []
-    origins = np.array([area[:2] for area in crowded[:_CROWDED_TILES_NAMED]]) * view.pixel_size
-    places = ", ".join(f"({x:.0f}, {y:.0f})" for x, y in origins)
+    origins = np.array([area[:2] for area in crowded[:_CROWDED_TILES_NAMED]]) + plan.window[:2]
+    places = ", ".join(f"({x:.0f}, {y:.0f})" for x, y in origins * plan.view.pixel_size)
     return [
         f"Some objects may be missing from crowded tiles ({len(crowded)} in all), starting at "
         f"pixels {places}. A larger scale spreads them out."

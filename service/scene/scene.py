@@ -52,15 +52,22 @@ class Scene:
         """A window of the image as displayed, resampled to `shape` (rows, columns) if given."""
         rows, columns = shape or (int(height), int(width))
         transposed, mirror_columns, mirror_rows = _ORIENTATIONS[self.orientation]
+        window = self._as_stored(left, top, width, height)
+        if transposed:
+            pixels = self.colours.read(window, (columns, rows)).swapaxes(0, 1)
+        else:
+            pixels = self.colours.read(window, (rows, columns))
+        return pixels[:: -1 if mirror_rows else 1, :: -1 if mirror_columns else 1]
+
+    def stores(self, left: float, top: float, width: float, height: float) -> bool:
+        """False where a sparse file has no pixels, which are then not worth reading."""
+        return self.colours.stores(self._as_stored(left, top, width, height))
+
+    def _as_stored(self, left: float, top: float, width: float, height: float) -> Window:
+        transposed, mirror_columns, mirror_rows = _ORIENTATIONS[self.orientation]
         left = max(self.width - left - width, 0) if mirror_columns else left
         top = max(self.height - top - height, 0) if mirror_rows else top
-        if transposed:
-            pixels = self.colours.read(Window(top, left, height, width), (columns, rows)).swapaxes(
-                0, 1
-            )
-        else:
-            pixels = self.colours.read(Window(left, top, width, height), (rows, columns))
-        return pixels[:: -1 if mirror_rows else 1, :: -1 if mirror_columns else 1]
+        return Window(top, left, height, width) if transposed else Window(left, top, width, height)
 
 
 @contextmanager
@@ -69,18 +76,20 @@ def open_scene(
     *,
     bands: tuple[int, ...] | None = None,
     rescale: tuple[float, ...] | None = None,
+    height: float | None = None,
 ) -> Iterator[Scene]:
+    """`height` is that of the ground, for RPCs."""
     with ExitStack() as stack:
         try:
             dataset = stack.enter_context(open_raster(source))
-            location, warnings = find_location(dataset, source.name, stack)
+            location, warnings = find_location(dataset, source.name, height, stack)
             # A location refers to the pixels as they are stored.
             orientation = 1 if location else exif_orientation(dataset, source)
-            height, width = dataset.shape[:: -1 if _ORIENTATIONS[orientation][0] else 1]
+            rows, columns = dataset.shape[:: -1 if _ORIENTATIONS[orientation][0] else 1]
             bands = choose_bands(dataset, bands, source.name)
             colours = ColourReader(
                 with_random_access(dataset, source, stack), bands=bands, rescale=rescale
             )
-            yield Scene(source, width, height, colours, orientation, location, warnings)
+            yield Scene(source, columns, rows, colours, orientation, location, warnings)
         except GDAL_ERRORS as error:
             raise source.damaged(error) from None

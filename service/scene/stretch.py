@@ -1,7 +1,6 @@
 """One range of values for a whole scene that is not 8-bit."""
 
 from collections.abc import Iterable
-from itertools import starmap
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,13 +10,13 @@ from skewbox.model.boxes import Flags, Floats
 _PATCH = 32
 
 
-def estimate_range(samples: Iterable[tuple[NDArray, Flags | None]]) -> tuple[float, float]:
-    """The values to show as black and white, from (bands, H, W) samples and their masks.
+def estimate_range(samples: Iterable[Floats]) -> tuple[float, float]:
+    """The values to show as black and white, from the `patch_extremes` of some windows.
 
     Patches count by their contrast. Sea and cloud are flat, so however much of the scene they
     cover, the range fits the parts where there is something to find.
     """
-    patches = np.hstack([np.empty((3, 0)), *starmap(_patch_extremes, samples)])
+    patches = np.hstack([np.empty((3, 0)), *samples])
     darkest, dimmest, brightest = patches
     if not len(darkest):
         return 0.0, 1.0
@@ -31,7 +30,7 @@ def estimate_range(samples: Iterable[tuple[NDArray, Flags | None]]) -> tuple[flo
     return (low, high) if high > low else (0.0, 1.0)
 
 
-def _patch_extremes(values: NDArray, invalid: Flags | None) -> Floats:
+def patch_extremes(values: NDArray, invalid: Flags | None) -> Floats:
     """(3, patches): each patch's least value, and its dimmest and brightest pixel.
 
     A pixel is as bright as its brightest band, so that a flat colour has no contrast.
@@ -40,6 +39,8 @@ def _patch_extremes(values: NDArray, invalid: Flags | None) -> Floats:
     # Zero in every band is fill, whether or not the file says so.
     fill = (least == 0) & (greatest == 0)
     ignored = fill if invalid is None else fill | invalid
+    if ignored.all():
+        return np.empty((3, 0))
     extremes = []
     for plane, pick in ((least, np.fmin), (greatest, np.fmin), (greatest, np.fmax)):
         plane[ignored] = np.nan

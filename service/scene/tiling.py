@@ -2,15 +2,18 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from itertools import pairwise
+from dataclasses import dataclass, replace
+from itertools import groupby, islice, pairwise
 from typing import NamedTuple
 
 import numpy as np
+import shapely
 
 from skewbox.model.boxes import Pixels
 
-_TILES_A_BLOCK = 8
+# Each coarse pass shrinks the one before by this factor.
+REDUCTION = 4
+_TILES_A_BLOCK = 6
 _SUBDIVISION_OVERLAP = 64
 
 
@@ -19,6 +22,30 @@ class Rectangle(NamedTuple):
     top: int
     width: int
     height: int
+
+    @property
+    def outline(self) -> shapely.Polygon:
+        return shapely.box(self.left, self.top, self.left + self.width, self.top + self.height)
+
+    def moved(self, across: int, down: int) -> "Rectangle":
+        return self._replace(left=self.left + across, top=self.top + down)
+
+    def intersection(self, other: "Rectangle") -> "Rectangle":
+        left, top = max(self.left, other.left), max(self.top, other.top)
+        right = min(self.left + self.width, other.left + other.width)
+        bottom = min(self.top + self.height, other.top + other.height)
+        return Rectangle(left, top, max(right - left, 0), max(bottom - top, 0))
+
+    def reduced(self) -> "Rectangle":
+        """The pixels of the next level that lie wholly within this."""
+        left, top = -(-self.left // REDUCTION), -(-self.top // REDUCTION)
+        right, bottom = (self.left + self.width) // REDUCTION, (self.top + self.height) // REDUCTION
+        return Rectangle(left, top, right - left, bottom - top)
+
+    def slices_in(self, outer: "Rectangle") -> tuple[slice, slice]:
+        """The rows and columns of this, in an array that holds `outer`."""
+        left, top = self.left - outer.left, self.top - outer.top
+        return slice(top, top + self.height), slice(left, left + self.width)
 
 
 @dataclass(frozen=True)
@@ -48,8 +75,11 @@ class Tile:
     def cut_from(self, pixels: Pixels, left: int = 0, top: int = 0) -> Pixels:
         """This tile out of `pixels`, whose corner is at (`left`, `top`), padded with black."""
         x, y, width, height = self.area
+        shown = pixels[y - top : y - top + height, x - left : x - left + width]
+        if (height, width) == (self.rows.side, self.columns.side):
+            return np.ascontiguousarray(shown)
         tile = np.zeros((self.rows.side, self.columns.side, 3), np.uint8)
-        tile[:height, :width] = pixels[y - top : y - top + height, x - left : x - left + width]
+        tile[:height, :width] = shown
         return tile
 
 
@@ -58,6 +88,10 @@ class Block:
     """Neighbouring tiles of one row, read as one window so that their overlap is decoded once."""
 
     tiles: list[Tile]
+    # Each level above the first is the one below, reduced.
+    level: int = 0
+    # Above the first level, the blocks that this one's pixels are made from.
+    parts: tuple[int, ...] = ()
 
     @property
     def area(self) -> Rectangle:
@@ -65,41 +99,73 @@ class Block:
         return first._replace(width=self.tiles[-1].columns.end - first.left)
 
 
-@dataclass(frozen=True)
-class Grid:
-    columns: list[Span]
-    rows: list[Span]
+def plan_blocks(
+    width: int,
+    height: int,
+    sides: Sequence[int],
+    overlap: int,
+    *,
+    levels: int = 1,
+    within: shapely.Geometry | None = None,
+) -> list[Block]:
+    """Row after row, with each coarse block right after the last of its parts.
 
-    def __len__(self) -> int:
-        return len(self.columns) * len(self.rows)
+    Tiles that show nothing `within` are left out.
+    """
+    if not width * height:
+        return []
+    runs = _runs(width, height, sides, overlap, within)
+    # A block's key is its place in the order, and its parts are keys until the end.
+    finer: dict[tuple[int, ...], Block] = {(i,): Block(tiles) for i, tiles in enumerate(runs)}
+    keyed: list[tuple[tuple[int, ...], Block, list[tuple[int, ...]]]]
+    keyed = [(key, block, []) for key, block in finer.items()]
+    for level in range(1, levels):
+        keys, blocks = list(finer), {}
+        index = shapely.STRtree([block.area.reduced().outline for block in finer.values()])
+        width, height = width // REDUCTION, height // REDUCTION
+        for i, tiles in enumerate(_runs(width, height, sides, overlap, None)):
+            block = Block(tiles, level)
+            if parts := sorted(keys[j] for j in index.query(block.area.outline)):
+                blocks[*parts[-1], i] = block
+                keyed.append(((*parts[-1], i), block, parts))
+        finer = blocks
+    keyed.sort(key=lambda entry: entry[0])
+    places = {key: place for place, (key, _, _) in enumerate(keyed)}
+    return [
+        replace(block, parts=tuple(map(places.__getitem__, parts))) for _, block, parts in keyed
+    ]
 
-    def blocks(self) -> Iterator[Block]:
-        for rows in self.rows:
-            for first in range(0, len(self.columns), _TILES_A_BLOCK):
-                yield Block(
-                    [Tile(span, rows) for span in self.columns[first : first + _TILES_A_BLOCK]]
-                )
+
+def _runs(
+    width: int, height: int, sides: Sequence[int], overlap: int, within: shapely.Geometry | None
+) -> Iterator[list[Tile]]:
+    def is_wanted(tile: Tile) -> bool:
+        return within is None or within.intersects(tile.area.outline)
+
+    columns = plan_spans(width, sides, overlap)
+    for rows in plan_spans(height, sides, overlap):
+        for wanted, neighbours in groupby((Tile(span, rows) for span in columns), is_wanted):
+            while wanted and (run := list(islice(neighbours, _TILES_A_BLOCK))):
+                yield run
 
 
-def plan_grid(width: int, height: int, sides: Sequence[int], overlap: int) -> Grid:
-    """Along each axis, takes the side that covers it with the fewest pixels."""
-
-    def cheapest(extent: int) -> list[Span]:
-        usable = [side for side in sorted(sides, reverse=True) if side > overlap or side >= extent]
-        side = min(usable, key=lambda side: side * _tile_count(extent, side, overlap))
-        return _spans(extent, side, overlap)
-
-    return Grid(cheapest(width), cheapest(height))
+def plan_spans(extent: int, sides: Sequence[int], overlap: int) -> list[Span]:
+    """Takes the side that covers an axis with the fewest pixels."""
+    usable = [side for side in sorted(sides, reverse=True) if side > overlap or side >= extent]
+    side = min(usable, key=lambda side: side * _tile_count(extent, side, overlap))
+    return _spans(extent, side, overlap)
 
 
-def subdivide(width: int, height: int, sides: Sequence[int]) -> Grid:
-    """Two tiles along each axis, where the model has a side that is shorter yet long enough."""
+def subdivide(width: int, height: int, sides: Sequence[int]) -> list[Tile]:
+    """Two tiles along each axis. Where the model has no shorter side, they are padded."""
 
     def halves(extent: int) -> list[Span]:
-        side = min((s for s in sides if 2 * s >= extent + _SUBDIVISION_OVERLAP), default=max(sides))
-        return _spans(extent, side, _SUBDIVISION_OVERLAP)
+        half = -(-(extent + _SUBDIVISION_OVERLAP) // 2)
+        side = min((side for side in sides if side >= half), default=max(sides))
+        spans = _spans(extent, side if side < extent else min(half, side), _SUBDIVISION_OVERLAP)
+        return [replace(span, side=side) for span in spans]
 
-    return Grid(halves(width), halves(height))
+    return [Tile(columns, rows) for rows in halves(height) for columns in halves(width)]
 
 
 def _tile_count(extent: int, side: int, overlap: int) -> int:

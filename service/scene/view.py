@@ -11,11 +11,11 @@ from skewbox.service.scene.errors import OptionError
 from skewbox.service.scene.options import DetectOptions
 from skewbox.service.scene.scene import Scene
 from skewbox.service.scene.tiling import Rectangle
+from skewbox.service.scene.visibility import SHORTEST_FOUND_PIXELS, too_small_to_see
 
 MAX_ENLARGEMENT = 4.0
 # A model copes with a scale or an aspect this far off, and resampling would only blur.
 _TOLERANCE = 1.15
-_SHORTEST_VISIBLE_PIXELS = 10
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class View:
     scale: float
     # Metres a pixel of the scene, where known.
     gsd: float | None
+    unseen_classes: list[str]
     warnings: list[str]
 
     @property
@@ -34,9 +35,15 @@ class View:
         return np.array([self.scene.width / self.width, self.scene.height / self.height])
 
     def read(self, area: Rectangle) -> Pixels:
+        return self.scene.read(*self._in_scene(area), shape=(area.height, area.width))
+
+    def read_stored(self, area: Rectangle) -> Pixels | None:
+        """None where a sparse file stores nothing."""
+        return self.read(area) if self.scene.stores(*self._in_scene(area)) else None
+
+    def _in_scene(self, area: Rectangle) -> tuple[float, float, float, float]:
         across, down = self.pixel_size
-        window = area.left * across, area.top * down, area.width * across, area.height * down
-        return self.scene.read(*window, shape=(area.height, area.width))
+        return area.left * across, area.top * down, area.width * across, area.height * down
 
 
 def choose_view(scene: Scene, card: ModelCard, options: DetectOptions) -> View:
@@ -53,21 +60,36 @@ def choose_view(scene: Scene, card: ModelCard, options: DetectOptions) -> View:
         if options.scale is None and metres.max() / metres.min() > _TOLERANCE:
             extent = extent * metres / gsd
 
-    scale = options.scale or 1.0
-    if gsd is not None and card.gsd_range_m is not None:
-        finest, coarsest = card.gsd_range_m
-        if options.scale is None and not finest / _TOLERANCE <= gsd <= coarsest * _TOLERANCE:
-            scale = gsd / min(max(gsd, finest), coarsest)
-            if scale > MAX_ENLARGEMENT:
-                raise OptionError(
-                    f"{scene.source.name} is too coarse: it has {gsd:.3g} m a pixel, and "
-                    f"{card.name} works at {finest:g} to {coarsest:g} m; set scale to try anyway"
-                )
-        if gsd > coarsest * _TOLERANCE:
-            warnings.append(
-                f"At {gsd:.3g} m a pixel, objects shorter than about "
-                f"{_SHORTEST_VISIBLE_PIXELS * gsd:.0f} m cannot be seen, whatever the counts say."
-            )
+    scale = options.scale or (1.0 if gsd is None else _scale_for(gsd, card, scene.source.name))
+    unseen: list[str] = []
+    if gsd is not None:
+        # Enlarging adds no detail, and shrinking takes some away.
+        seen_at = gsd / min(scale, 1)
+        unseen = [n for n in too_small_to_see(card, seen_at) if n in (options.classes or [n])]
+        if unseen or (card.gsd_range_m and seen_at > card.gsd_range_m[1] * _TOLERANCE):
+            warnings.append(_coarseness_warning(seen_at, unseen))
     width, height = np.maximum(np.round(extent * scale), 1).tolist()
-    scene.source.check_pixels(int(width), int(height), " once enlarged")
-    return View(scene, int(width), int(height), scale, gsd, warnings)
+    return View(scene, int(width), int(height), scale, gsd, unseen, warnings)
+
+
+def _scale_for(gsd: float, card: ModelCard, name: str) -> float:
+    if card.gsd_range_m is None:
+        return 1.0
+    finest, coarsest = card.gsd_range_m
+    if finest / _TOLERANCE <= gsd <= coarsest * _TOLERANCE:
+        return 1.0
+    scale = gsd / min(max(gsd, finest), coarsest)
+    if scale > MAX_ENLARGEMENT or (scale > 1 and too_small_to_see(card, gsd) == [*card.classes]):
+        raise OptionError(
+            f"{name} is too coarse: it has {gsd:.3g} m a pixel, and {card.name} works at "
+            f"{finest:g} to {coarsest:g} m; set scale to try anyway"
+        )
+    return scale
+
+
+def _coarseness_warning(gsd: float, unseen: list[str]) -> str:
+    named = f" Too small to count here: {', '.join(unseen)}." if unseen else ""
+    return (
+        f"At {gsd:.3g} m a pixel, objects shorter than about {SHORTEST_FOUND_PIXELS * gsd:.0f} m "
+        f"cannot be seen, whatever the counts say.{named}"
+    )

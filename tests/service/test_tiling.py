@@ -8,7 +8,7 @@ import shapely
 from PIL import Image
 
 from skewbox.service.scene.batcher import Batcher
-from skewbox.service.scene.tiling import plan_grid
+from skewbox.service.scene.tiling import plan_spans
 from support.geometry import feature_boxes, matched_share
 from support.painted import PaintRuntime, paint, search, write_raster
 
@@ -24,7 +24,7 @@ def assert_finds_exactly(batcher, folder, size, ships, min_iou=0.85, **options):
 
 def test_tiles_cover_any_extent_with_the_overlap_and_pad_only_small_scenes():
     for extent in [1, 255, 256, 257, 1024, 1025, *np.random.default_rng(0).integers(1, 30000, 200)]:
-        spans = plan_grid(extent, 1, SIDES, 200).columns
+        spans = plan_spans(extent, SIDES, 200)
         assert (spans[0].start, spans[-1].end) == (0, extent)
         assert len(spans) == 1 or all(span.end - span.start == span.side for span in spans)
         for first, second in pairwise(spans):
@@ -63,7 +63,7 @@ def test_every_object_gets_one_whole_box_wherever_the_seams_fall(painted, tmp_pa
 )
 def test_an_object_longer_than_the_overlap_is_stitched(painted, tmp_path, ship):
     answer = assert_finds_exactly(painted, tmp_path, (1848, 1848), [ship], min_iou=0.9)
-    assert answer["metadata"]["tiles"] == 4
+    assert answer["metadata"]["tiles"] == 4 + 1
 
 
 def test_long_ships_moored_side_by_side_across_a_seam_stay_apart(painted, tmp_path):
@@ -100,7 +100,7 @@ def test_blank_tiles_cost_nothing(painted, tmp_path):
     pixels = np.zeros((2672, 2672, 3), np.uint8)
     pixels[:400, :400] = paint(400, 400, [(200, 200, 80, 20, 0)])
     metadata = search(painted, write_raster(tmp_path / "collar.tif", pixels))["metadata"]
-    assert (metadata["tiles"], metadata["counts"]) == (1, {"ship": 1})
+    assert (metadata["tiles"], metadata["counts"]) == (1 + 1, {"ship": 1})
 
 
 CAR_PARK = [(12 + 20 * i, 10 + 17 * j, 14, 8, 0) for i in range(50) for j in range(60)]
@@ -109,7 +109,7 @@ CAR_PARK = [(12 + 20 * i, 10 + 17 * j, 14, 8, 0) for i in range(50) for j in ran
 def test_a_crowded_tile_is_run_again_as_smaller_ones(tmp_path):
     with Batcher(PaintRuntime(cap=600)) as batcher:
         metadata = assert_finds_exactly(batcher, tmp_path, (1024, 1024), CAR_PARK)["metadata"]
-    assert (metadata["tiles"], metadata["warnings"]) == (1 + 4 + 16, [])
+    assert (metadata["tiles"], metadata["warnings"]) == (1 + 4 + 16 + 1, [])
 
 
 def test_a_tile_that_stays_crowded_is_named(tmp_path):

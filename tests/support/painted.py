@@ -15,7 +15,7 @@ from skewbox.model.boxes import canonical
 from skewbox.model.card import ModelCard
 from skewbox.model.config import PRESETS
 from skewbox.model.detections import Detections
-from skewbox.service.scene.geojson import write_geojson
+from skewbox.service.scene.formats import write_answer
 from skewbox.service.scene.options import DetectOptions
 from skewbox.service.scene.pipeline import detect
 from skewbox.service.scene.raster import Source
@@ -95,4 +95,4 @@ def write_raster(path, pixels, *, tags=None, names=None, mask=None, driver="GTif
 def search(batcher, path, *, trusted=True, **options):
     """The parsed GeoJSON for an image file."""
     answer = detect(Source(path, path.name, trusted), batcher, DetectOptions.parse(**options))
-    return json.loads(b"".join(write_geojson(answer)))
+    return json.loads(b"".join(write_answer(answer, "geojson")))
