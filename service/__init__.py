@@ -1,17 +1,1 @@
-"""What users touch: scenes, the HTTP API, the command line and the Python library."""
-
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from skewbox.service.library import Detector, Result
-
-__all__ = ["Detector", "Result"]
-
-
-def __getattr__(name: str) -> Any:
-    """Imported on first use, since every command passes through this package as it starts."""
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from skewbox.service import library
-
-    return getattr(library, name)
+"""What users touch: scenes, the HTTP API and the command line."""

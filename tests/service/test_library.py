@@ -11,7 +11,8 @@ import rasterio
 import shapely
 
 from skewbox.model.errors import ModelError, SkewboxError
-from skewbox.service import Detector, library
+from skewbox import Detector
+from skewbox.service import library
 from support.painted import PaintRuntime, paint, search, write_raster
 
 PIXELS = paint(500, 400, [(100, 100, 60, 20, 0.4), (400, 300, 50, 16, -1)], [(250, 200, 40, 30, 0)])
@@ -141,7 +142,7 @@ def test_a_script_with_the_bundled_model_exits_cleanly(scene):
     program = f"""
 import sys, threading, skewbox.service
 assert "numpy" not in sys.modules
-from skewbox.service import Detector
+from skewbox import Detector
 detector = Detector(backend="onnxruntime")
 print(detector.detect({str(scene)!r}).metadata["model"], threading.active_count())
 """
