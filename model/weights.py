@@ -7,6 +7,7 @@ import safetensors.torch
 from safetensors import SafetensorError
 
 from skewbox.model.card import WEIGHTS_FILE, model_file, read_card
+from skewbox.model.data.labels import match_classes
 from skewbox.model.errors import ModelError
 from skewbox.model.files import replacing
 from skewbox.model.network.detector import Detector
@@ -40,9 +41,10 @@ def copy_weights(
             f"{target.config.backbone}; choose a preset with the same one"
         )
     weights, own = source.state_dict(), target.state_dict()
-    known = {name: row for row, name in enumerate(source_classes)}
+    known = match_classes(target_classes, source_classes)
     rows = {i: known[name] for i, name in enumerate(target_classes) if name in known} | {-1: -1}
     for name in ("box_head.classify.weight", "box_head.classify.bias"):
-        own[name][list(rows)] = weights.pop(name)[list(rows.values())]
+        if (values := weights.pop(name)).shape[1:] == own[name].shape[1:]:
+            own[name][list(rows)] = values[list(rows.values())]
     shared = {name: w for name, w in weights.items() if name in own and own[name].shape == w.shape}
     target.load_state_dict(shared, strict=False)

@@ -4,19 +4,22 @@ import hashlib
 import pickle
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
 from skewbox.model.card import ModelCard
 from skewbox.model.config import Record
 from skewbox.model.data.labelled import LabelledImage
+from skewbox.model.data.reading import Reading
 from skewbox.model.errors import TrainingError
 from skewbox.model.files import replacing
 from skewbox.model.training.recipe import Recipe
 
 CHECKPOINT_FILE = "checkpoint.pt"
-CHECKPOINT_VERSION = 1
+CHECKPOINT_VERSION = 2
+
+MixedPrecision = Literal["auto", "bf16", "fp16", "off"]
 
 
 class Run(Record):
@@ -27,6 +30,9 @@ class Run(Record):
     steps: int
     seed: int
     data_digest: str
+    mixed_precision: MixedPrecision = "auto"
+    # None is version 1, which trained on every image and label just as they were stored.
+    reading: Reading | None = None
 
 
 def data_digest(images: Sequence[LabelledImage]) -> str:

@@ -6,6 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
+from skewbox.service.cli.labels import ClassField, ClassName, Data, print_scores
 from skewbox.service.cli.shared import (
     Backend,
     Model,
@@ -18,40 +19,76 @@ from skewbox.service.scene.errors import OptionError
 
 
 def command(
-    data: Annotated[
-        Path, Option(help="A DOTA folder (images/ and labelTxt/), or one that has it as val/")
-    ],
+    data: Data,
     model: Model = None,
     backend: Backend = None,
     precision: Precision = None,
+    split: Annotated[
+        str | None, Option(help="train, trainval, val or test. Default: val, else test, else all")
+    ] = None,
+    class_field: ClassField = None,
+    class_name: ClassName = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON instead of a table")] = False,
+    curves: Annotated[
+        Path | None, Option(help="An .svg file to draw the precision-recall curves in")
+    ] = None,
+    task1: Annotated[
+        Path | None, Option(help="A folder for DOTA's submission files. Needs no labels")
+    ] = None,
     record: Annotated[
         bool, Option("--record", help="Write the result into the card of --model")
     ] = False,
 ) -> None:
-    """Score a model on labelled images: average precision at IoU 0.5, by class.
+    """Score a model on labelled images: average precision by class.
 
     Example: skewbox eval --data dota/val
     """
     from skewbox.model.card import write_card
-    from skewbox.service.cli.labels import print_scores, read_split
-    from skewbox.service.learning.evaluation import evaluate, with_evaluation
+    from skewbox.model.data.labels import match_classes
+    from skewbox.model.data.layout import UNSPLIT
+    from skewbox.model.data.reading import Reading
+    from skewbox.model.hub import is_own_folder
+    from skewbox.service.learning.charts import draw_curves
+    from skewbox.service.learning.datasets import Dataset
+    from skewbox.service.learning.evaluation import check_scorable, predict, score, with_evaluation
+    from skewbox.service.learning.submission import check_names, write_task1
+    from skewbox.service.learning.summary import describe_dataset, describe_split
 
-    if record and model is None:
+    if record and not is_own_folder(model):
         raise OptionError("--record needs --model, the folder whose card it writes")
-    labels = read_split(data, "val")
+    if curves is not None and curves.suffix.lower() != ".svg":
+        raise OptionError(f"--curves needs a name that ends in .svg, unlike {curves}")
+    dataset = Dataset(data, Reading(class_field=class_field, class_name=class_name))
+    chosen = dataset.find_split(split, ("val", UNSPLIT, "test"))
+    is_scored = dataset.has_labels(chosen) or not task1 or as_json or curves or record
+    images = dataset.read(chosen) if is_scored else dataset.read_images(chosen)
+    counts = describe_split("Scoring", images) if is_scored else []
+    messages.print("\n".join(describe_dataset(dataset) + counts))
     runtime = chosen_runtime(model, backend, precision)
-    if unknown := {name for own in labels.values() for name in own.names} - set(
-        runtime.card.classes
-    ):
+    classes = runtime.card.classes
+    if is_scored:
+        check_scorable(images, classes)
+    if unknown := images.counts().keys() - match_classes(images.counts(), classes):
         messages.print(
             f"Not scored, since the model has no such class: {', '.join(sorted(unknown))}"
         )
+    if task1 is not None:
+        check_names(images)
+    for folder in filter(None, (task1, curves and curves.parent)):
+        folder.mkdir(parents=True, exist_ok=True)
     with progress_bar() as show:
-        evaluation = evaluate(runtime, labels, partial(show, "Scoring"))
+        found = predict(runtime, images, partial(show, "Searching"))
+    if task1 is not None:
+        write_task1(images, found, classes, task1)
+        messages.print(f"Wrote {len(classes)} Task1 files to {task1}")
+    if not is_scored:
+        return
+    evaluation = score(runtime, images, found)
     if as_json:
-        print(evaluation.accuracy.model_dump_json(indent=2))
+        print(evaluation.scores.model_dump_json(indent=2))
     else:
         print_scores(evaluation)
-    if record and model is not None:
-        write_card(with_evaluation(runtime.card, evaluation), model)
+    if curves is not None:
+        draw_curves(evaluation.rankings, curves)
+    if record:
+        write_card(with_evaluation(runtime.card, evaluation), Path(str(model)))

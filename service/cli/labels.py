@@ -1,39 +1,51 @@
-"""Reading a labelled folder for a command, and telling the user what it holds."""
+"""The options for labelled data, and the table of scores, which `train` and `eval` share."""
 
-from collections import Counter
 from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 from rich.table import Table
+from typer import Option
 
 from skewbox.model.card import COMMON_CLASS_SIZE
-from skewbox.model.data.dota import LabelFile, is_dota_folder, read_dota_folder
-from skewbox.service.cli.shared import messages, results
-from skewbox.service.learning.evaluation import Evaluation
+from skewbox.service.cli.shared import results
+
+if TYPE_CHECKING:
+    from skewbox.service.learning.evaluation import Evaluation
+
+Data = Annotated[
+    Path,
+    Option(
+        help="Labelled images: DOTA, DIOR-R, HRSC2016, YOLO-OBB, COCO, or GeoTIFFs with GeoJSON "
+        "or a GeoPackage. A folder, or the one file that labels it"
+    ),
+]
+ClassField = Annotated[
+    str | None, Option(help="For GIS labels: the attribute that holds the class. Default: found")
+]
+ClassName = Annotated[str | None, Option(help="For GIS labels: one class for every object")]
 
 
-def read_split(data: Path, split: str) -> dict[Path, LabelFile]:
-    """Reads `data`, or its subfolder `split` where it has one."""
-    folder = data / split if is_dota_folder(data / split) else data
-    labels = read_dota_folder(folder)
-    counts = Counter(name for own in labels.values() for name in own.names)
-    listed = ", ".join(f"{count:,} {name}" for name, count in counts.most_common())
-    messages.print(f"{folder}: {len(labels):,} images with {listed or 'no objects'}")
-    if dropped := [place for own in labels.values() for place in own.dropped]:
-        messages.print(f"Dropped {len(dropped)} boxes of no area: {', '.join(dropped)}")
-    return labels
-
-
-def print_scores(evaluation: Evaluation) -> None:
-    accuracy, common = evaluation.accuracy, evaluation.common_classes
+def print_scores(evaluation: "Evaluation") -> None:
+    scores, common = evaluation.scores, evaluation.common_classes
     table = Table("Class", box=None, pad_edge=False)
-    for heading in ("Objects", "AP50"):
+    for heading in ("Objects", "AP50", "AP50 VOC07", "AP50:95"):
         table.add_column(heading, justify="right")
+
+    def add(name: str, count: str, *values: float | None) -> None:
+        table.add_row(name, count, *(f"{value:.2f}" for value in values))
+
     for name, ranking in evaluation.rankings.items():
-        marked = f"{name} *" if name in common else name
-        table.add_row(marked, f"{ranking.object_count:,}", f"{accuracy.ap50[name]:.2f}")
-    table.add_row(f"mAP50, all {len(accuracy.ap50)} classes", "", f"{accuracy.map50:.2f}")
+        values = scores.ap50[name], scores.ap50_voc07[name], scores.ap50_95[name]
+        add(f"{name} *" if name in common else name, f"{ranking.object_count:,}", *values)
+    add(
+        f"mAP, all {len(scores.ap50)} classes",
+        "",
+        scores.map50,
+        scores.map50_voc07,
+        scores.map50_95,
+    )
     if common:
-        table.add_row(f"mAP50, {len(common)} common classes", "", f"{accuracy.common_map50:.2f}")
+        add(f"mAP, {len(common)} common classes", "", scores.common_map50)
     results.print(table)
     if common:
         results.print(

@@ -1,18 +1,22 @@
-"""Scores a model on a labelled folder, through the path that serves requests."""
+"""Scores a model on labelled images, through the path that serves requests."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
 from statistics import mean
 
+import shapely
+
 from skewbox.export.runtimes.base import Runtime
+from skewbox.model.boxes import Floats, enclosing_boxes
 from skewbox.model.card import COMMON_CLASS_SIZE, Accuracy, ModelCard
 from skewbox.model.config import SCORE_FLOOR
-from skewbox.model.data.dota import LabelFile, folder_of
+from skewbox.model.data.labelled import Objects
+from skewbox.model.data.labels import match_classes
 from skewbox.model.detections import Detections
 from skewbox.model.errors import DataError
 from skewbox.model.scoring import Ranking, best_threshold, rank_by_class
+from skewbox.service.learning.datasets import Sample, Split
 from skewbox.service.scene.batcher import Batcher
 from skewbox.service.scene.options import DetectOptions
 from skewbox.service.scene.pipeline import detect
@@ -20,50 +24,84 @@ from skewbox.service.scene.raster import Source
 from skewbox.service.scene.search import OnProgress
 
 
+class Scores(Accuracy):
+    """Beside what a card records: the VOC 2007 rule, and the mean over IoUs of 0.5 to 0.95."""
+
+    map50_voc07: float
+    map50_95: float
+    ap50_voc07: dict[str, float]
+    ap50_95: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Found:
+    """One image's detections, and their (N, 4, 2) corners in its pixels."""
+
+    detections: Detections
+    outlines: Floats
+
+
 @dataclass(frozen=True)
 class Evaluation:
-    accuracy: Accuracy
+    scores: Scores
     rankings: dict[str, Ranking]
     common_classes: list[str]
 
+    @property
+    def accuracy(self) -> Accuracy:
+        return Accuracy(**self.scores.model_dump(include=set(Accuracy.model_fields)))
 
-def check_scorable(labels: Mapping[Path, LabelFile], classes: tuple[str, ...]) -> None:
-    if all(own.objects(classes).difficult.all() for own in labels.values()):
+
+def check_scorable(split: Split, classes: tuple[str, ...]) -> None:
+    if not match_classes(split.counts(), classes):
         raise DataError(
-            f"{folder_of(labels)} has no object, other than difficult ones, of the "
+            f"{split.name} has no object, other than difficult ones, of the "
             f"model's classes: {', '.join(classes)}"
         )
 
 
-def evaluate(
-    runtime: Runtime, labels: Mapping[Path, LabelFile], on_progress: OnProgress
-) -> Evaluation:
-    card = runtime.card
-    check_scorable(labels, card.classes)
+def predict(runtime: Runtime, split: Split, on_progress: OnProgress) -> list[Found]:
     options = DetectOptions(min_score=SCORE_FLOOR, crs="pixel")
-    pairs = []
-    with Batcher(runtime) as batcher, ThreadPoolExecutor(2 * runtime.streams) as pool:
+    found = []
+    with Batcher(runtime) as batcher:
 
-        def search(path: Path) -> Detections:
-            return detect(Source(path, str(path)), batcher, options).features.detections
+        def search(sample: Sample) -> Found:
+            features = detect(Source(sample.path, str(sample.path)), batcher, options).features
+            return Found(features.detections, features.outlines)
 
-        for found, own in zip(pool.map(search, labels), labels.values(), strict=True):
-            pairs.append((found, own.objects(card.classes)))
-            on_progress(len(pairs), len(labels))
+        with ThreadPoolExecutor(2 * runtime.streams) as pool:
+            for own in pool.map(search, split):
+                found.append(own)
+                on_progress(len(found), len(split.samples))
+    return found
 
+
+def score(runtime: Runtime, split: Split, found: Sequence[Found]) -> Evaluation:
+    card = runtime.card
+    pairs = [_comparable(*pair, card.classes) for pair in zip(split, found, strict=True)]
     rankings = {card.classes[label]: ranking for label, ranking in rank_by_class(pairs).items()}
-    ap50 = {name: 100 * ranking.average_precision() for name, ranking in rankings.items()}
-    common = [name for name in ap50 if card.training_objects.get(name, 0) >= COMMON_CLASS_SIZE]
-    accuracy = Accuracy(
-        data=folder_name(folder_of(labels)),
-        images=len(labels),
-        backend=runtime.backend,
-        precision=runtime.precision,
-        map50=round(mean(ap50.values()), 2),
-        common_map50=round(mean(ap50[name] for name in common), 2) if common else None,
-        ap50={name: round(value, 2) for name, value in ap50.items()},
+    common = [name for name in rankings if card.training_objects.get(name, 0) >= COMMON_CLASS_SIZE]
+
+    def measure(rule: Callable[[Ranking], float], names: Sequence[str]) -> float:
+        return round(100 * mean(rule(rankings[name]) for name in names), 2)
+
+    rules = {
+        "ap50": Ranking.average_precision,
+        "ap50_voc07": Ranking.eleven_point_precision,
+        "ap50_95": Ranking.precision_over_ious,
+    }
+    scores = Scores.model_validate(
+        {
+            "data": split.name,
+            "images": len(pairs),
+            "backend": runtime.backend,
+            "precision": runtime.precision,
+            "common_map50": measure(Ranking.average_precision, common) if common else None,
+            **{f"m{field}": measure(rule, list(rankings)) for field, rule in rules.items()},
+            **{field: {n: measure(rule, [n]) for n in rankings} for field, rule in rules.items()},
+        }
     )
-    return Evaluation(accuracy, rankings, common)
+    return Evaluation(scores, rankings, common)
 
 
 def with_evaluation(card: ModelCard, evaluation: Evaluation) -> ModelCard:
@@ -79,8 +117,10 @@ def with_evaluation(card: ModelCard, evaluation: Evaluation) -> ModelCard:
     return card.model_copy(update={"fp16_accuracy": new})
 
 
-def folder_name(folder: Path) -> str:
-    """Enough to recognise a data set on a card, without the rest of its owner's path."""
-    folder = folder.resolve()
-    is_split = folder.name in ("train", "val", "test")
-    return f"{folder.parent.name}/{folder.name}" if is_split else folder.name
+def _comparable(sample: Sample, found: Found, classes: Sequence[str]) -> tuple[Detections, Objects]:
+    """Both on square ground, without the detections that lie where nothing was labelled."""
+    aspect, area, detections = sample.frame.aspect, sample.labels.area, found.detections
+    squared = replace(detections, boxes=enclosing_boxes(found.outlines * aspect))
+    if area is not None:
+        squared = squared[shapely.intersects_xy(area, detections.boxes[:, :2])]
+    return squared, sample.labels.objects(classes, aspect)

@@ -1,86 +1,129 @@
-"""From labelled folders to a servable model: train, export, evaluate, write the card."""
+"""From labelled images to a servable model: train, export, evaluate, write the card."""
 
-from collections import Counter
-from collections.abc import Mapping
+import shutil
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from skewbox.export.onnx_export import export_onnx
 from skewbox.export.runtimes.onnx_cpu import OnnxCpuRuntime
-from skewbox.model.card import CARD_FILE, ModelCard, read_card, write_card
-from skewbox.model.config import PRESETS
-from skewbox.model.data.dota import LabelFile, class_order, folder_of
+from skewbox.model.card import CARD_FILE, ModelCard, write_card
 from skewbox.model.data.labelled import LabelledImage
-from skewbox.model.errors import DataError, TrainingError
-from skewbox.model.scoring import best_threshold
-from skewbox.model.training.checkpoint import CHECKPOINT_FILE, load_checkpoint
+from skewbox.model.data.layout import UNSPLIT
+from skewbox.model.data.reading import Reading
+from skewbox.model.errors import TrainingError
+from skewbox.model.network.detector import Detector
+from skewbox.model.training.checkpoint import (
+    CHECKPOINT_FILE,
+    MixedPrecision,
+    Run,
+    data_digest,
+    load_checkpoint,
+)
+from skewbox.model.training.curves import open_curves
+from skewbox.model.training.processes import from_leader, is_leader, rank_and_count
 from skewbox.model.training.recipe import RECIPES
 from skewbox.model.training.run import OnStep, finish_run, start_run
+from skewbox.model.training.schedule import Choices, plan
 from skewbox.model.weights import save_weights
+from skewbox.service.learning.cards import ModelChoices, new_card
+from skewbox.service.learning.charts import draw_curves
+from skewbox.service.learning.datasets import Dataset, Split
 from skewbox.service.learning.evaluation import (
     Evaluation,
     check_scorable,
-    evaluate,
-    folder_name,
+    predict,
+    score,
+    with_evaluation,
 )
-from skewbox.service.learning.images import ImageFile, MemoryBudget
+from skewbox.service.learning.holdout import DEFAULT_SHARE, hold_out, shared_ground
+from skewbox.service.learning.images import PixelStore, served_size, training_images
+from skewbox.service.learning.pictures import draw_predictions
+from skewbox.service.learning.summary import describe_dataset, describe_split
 from skewbox.service.scene.search import OnProgress
+
+PICTURE_FILE, CURVES_FILE = "predictions.jpg", "precision-recall.svg"
+_PIXELS_FOLDER = ".pixels"
+
+# Told each line that the user should read before training starts.
+Tell = Callable[[str], None]
 
 
 @dataclass(frozen=True, kw_only=True)
 class NewRun:
-    """What a user may choose when a run starts. None takes the default."""
+    model: ModelChoices
+    schedule: Choices
+    reading: Reading
+    seed: int = 0
+    mixed_precision: MixedPrecision = "auto"
 
-    preset: str | None
-    init: Path | None
-    epochs: float | None
-    batch_size: int | None
-    seed: int
-    credit: str | None
-    licence: str | None
-    gsd_range: tuple[float, float] | None
+
+@dataclass(frozen=True)
+class Trained:
+    card: ModelCard
+    detector: Detector
+    training: Split
+    validation: Split | None
 
 
 def train(
-    output: Path,
-    training: Mapping[Path, LabelFile],
-    validation: Mapping[Path, LabelFile] | None,
-    new_run: NewRun | None,
-    *,
-    on_step: OnStep,
-    on_evaluation: OnProgress,
-) -> Evaluation | None:
-    """Without `new_run`, resumes the run in `output`."""
-    if new_run is None:
-        card = load_checkpoint(output)[0].card
+    output: Path, data: Path, val: Path | None, new: NewRun | None, tell: Tell, on_step: OnStep
+) -> Trained:
+    """Without `new`, resumes the run in `output`. Every process of a group calls this."""
+    if new is None:
+        run = from_leader(lambda: load_checkpoint(output)[0])
+        training, validation, _ = _read(data, val, run.reading, run.seed, tell)
+        card, as_stored = run.card, run.reading is None
     else:
-        _check_unused(output)
-        card = _new_card(output, training, new_run)
+        from_leader(lambda: _check_unused(output))
+        training, validation, reading = _read(data, val, new.reading, new.seed, tell)
+        card, as_stored = new_card(output.resolve().name, training, new.model), False
     if validation is not None:
-        _check_apart(training, validation)
         check_scorable(validation, card.classes)
-    budget = MemoryBudget()
+        # An image that is too coarse is better refused now than after training.
+        for sample in validation:
+            served_size(sample, card)
+    store = PixelStore(output / _PIXELS_FOLDER)
     images = [
-        LabelledImage(path.name, ImageFile(path, budget), own.objects(card.classes))
-        for path, own in training.items()
-    ]
-    if new_run is not None:
-        chosen = {"epochs": new_run.epochs, "batch_size": new_run.batch_size}
-        recipe = RECIPES[card.preset].model_copy(update={k: v for k, v in chosen.items() if v})
-        start_run(output, images, card=card, recipe=recipe, seed=new_run.seed, init=new_run.init)
-
-    detector = finish_run(output, images, on_step)
-    save_weights(detector, output)
-    write_card(card, output)
-    export_onnx(detector, output)
-    evaluation = None
-    if validation is not None:
-        evaluation = evaluate(OnnxCpuRuntime(output), validation, on_evaluation)
-        threshold = best_threshold(list(evaluation.rankings.values()))
-        write_card(
-            card.model_copy(update={"accuracy": evaluation.accuracy, "min_score": threshold}),
-            output,
+        image
+        for sample in training
+        for image in training_images(
+            sample,
+            sample.frame.size if as_stored else served_size(sample, card),
+            card.classes,
+            store,
         )
+    ]
+    if new is not None:
+        run = _plan_run(card, images, new, reading)
+        from_leader(lambda: start_run(output, images, run, new.model.init))
+    side, recipe = card.detector.training_size, run.recipe
+    tell(f"{card.preset}: {run.steps:,} steps of {recipe.batch_size} crops of {side}² pixels")
+    detector = finish_run(output, images, on_step)
+    if is_leader():
+        shutil.rmtree(store.folder, ignore_errors=True)
+    return Trained(card, detector, training, validation)
+
+
+def finish(output: Path, trained: Trained, on_scoring: OnProgress) -> Evaluation | None:
+    """Leaves `output` ready to serve."""
+    card, validation, evaluation = trained.card, trained.validation, None
+    save_weights(trained.detector, output)
+    write_card(card, output)
+    export_onnx(trained.detector, output)
+    if validation is not None:
+        runtime = OnnxCpuRuntime(output)
+        found = predict(runtime, validation, on_scoring)
+        evaluation = score(runtime, validation, found)
+        card = with_evaluation(card, evaluation)
+        write_card(card, output)
+        draw_predictions(validation, found, card, output / PICTURE_FILE)
+        draw_curves(evaluation.rankings, output / CURVES_FILE)
+        steps, scores = load_checkpoint(output)[0].steps, evaluation.scores
+        with open_curves(output) as record:
+            record(
+                steps, {"validation/mAP50": scores.map50, "validation/mAP50-95": scores.map50_95}
+            )
     (output / CHECKPOINT_FILE).unlink()
     return evaluation
 
@@ -92,35 +135,52 @@ def _check_unused(output: Path) -> None:
         raise TrainingError(f"{output} already holds a model; choose another -o")
 
 
-def _check_apart(training: Mapping[Path, LabelFile], validation: Mapping[Path, LabelFile]) -> None:
-    if shared := {path.resolve() for path in training} & {path.resolve() for path in validation}:
-        raise DataError(f"{min(shared)} is in both the training and the validation data")
+def _read(
+    data: Path, val: Path | None, chosen: Reading | None, seed: int, tell: Tell
+) -> tuple[Split, Split | None, Reading]:
+    """Also returns the choices that give the same training data again, whatever `val` is then."""
+    reading = chosen or Reading(val_share=0)
+    dataset = Dataset(data, reading)
+    split = dataset.find_split(reading.split, ("train", "trainval", UNSPLIT))
+    training, validation = dataset.read(split, as_written=chosen is None), None
+    lines = describe_dataset(dataset)
+    if val is not None:
+        dataset = Dataset(val, reading)
+        lines += describe_dataset(dataset)
+    has_own = split in ("train", UNSPLIT) and dataset.has_labels("val")
+    if val is not None or reading.val_split or has_own:
+        validation = dataset.read(dataset.find_split(reading.val_split, ("val", UNSPLIT, "test")))
+        if shared := shared_ground(training, validation):
+            lines.append(
+                f"{len(shared):,} validation images, such as {shared[0].path}, overlap training "
+                "images on the ground, which flatters the scores."
+            )
+    share = reading.val_share
+    if share is None:
+        share = 0 if validation else DEFAULT_SHARE
+    training, held = hold_out(training, share, seed)
+    validation = validation or held
+    lines += describe_split("Training", training)
+    lines += describe_split("Validation", validation) if validation else []
+    tell("\n".join(lines))
+    return training, validation, reading.model_copy(update={"val_share": share})
 
 
-def _new_card(output: Path, training: Mapping[Path, LabelFile], run: NewRun) -> ModelCard:
-    folder = folder_of(training)
-    counts = Counter(
-        name
-        for own in training.values()
-        for name, difficult in zip(own.names, own.difficult, strict=True)
-        if not difficult
+def _plan_run(card: ModelCard, images: list[LabelledImage], new: NewRun, reading: Reading) -> Run:
+    pixels = sum(item.image.width * item.image.height for item in images)
+    recipe, steps = plan(
+        RECIPES[card.preset],
+        new.schedule,
+        crops_an_epoch=pixels / card.detector.training_size**2,
+        fine_tuning=new.model.init is not None,
+        processes=rank_and_count()[1],
     )
-    if not counts:
-        raise DataError(f"{folder} has no object to learn from, other than difficult ones")
-    if run.preset is not None and run.preset not in PRESETS:
-        raise TrainingError(f"there is no preset {run.preset}; use one of {', '.join(PRESETS)}")
-    parent = read_card(run.init) if run.init else None
-    preset = run.preset or (parent.preset if parent else "nano")
-    credit = run.credit or folder_name(folder)
-    classes = class_order(set(counts))
-    return ModelCard(
-        name=output.resolve().name,
-        preset=preset,
-        classes=classes,
-        detector=parent.detector if parent and parent.preset == preset else PRESETS[preset],
-        gsd_range_m=run.gsd_range,
-        training_data=f"{credit}, after: {parent.training_data}" if parent else credit,
-        training_objects={name: counts[name] for name in classes},
-        # Fine-tuned weights stay bound by the terms of those they came from.
-        licence=run.licence or (parent.licence if parent else "not stated"),
+    return Run(
+        card=card,
+        recipe=recipe,
+        steps=steps,
+        seed=new.seed,
+        data_digest=data_digest(images),
+        mixed_precision=new.mixed_precision,
+        reading=reading,
     )
