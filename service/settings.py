@@ -1,15 +1,18 @@
 """The server's settings. Each is also the environment variable SKEWBOX_<NAME>."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Self
 
 import platformdirs
-from pydantic import Field, PositiveInt, SecretStr, ValidationError
+from pydantic import Field, PositiveFloat, PositiveInt, SecretStr, ValidationError, field_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
-from skewbox.model.card import BUNDLED_MODEL
+from skewbox.model.hub import find_model
 from skewbox.service.scene.errors import OptionError
 from skewbox.service.scene.options import CommaSeparated, describe_invalid
+from skewbox.service.scene.sources.roots import normal_root, requested_source
+from skewbox.service.scene.sources.source import Limits, Source
 
 
 class Settings(BaseSettings):
@@ -17,8 +20,8 @@ class Settings(BaseSettings):
 
     host: str = "127.0.0.1"
     port: int = Field(8000, ge=0, le=65535)
-    # Model folders. The first is the default, and none means the bundled one.
-    model: Annotated[list[Path], NoDecode, CommaSeparated] = []
+    # Model folders or hf:// names. The first is the default, and none means the bundled one.
+    model: Annotated[list[str], NoDecode, CommaSeparated] = []
     backend: str = "auto"
     precision: str = "auto"
     data_dir: Path = platformdirs.user_data_path("skewbox")
@@ -28,15 +31,37 @@ class Settings(BaseSettings):
     # Where a container's port is published, which then counts instead of `host`.
     published_on: str | None = None
 
+    # The folders and URL prefixes that requests may name.
+    input_roots: Annotated[list[str], NoDecode, CommaSeparated] = []
+
     max_upload_bytes: PositiveInt = 4 << 30
-    max_pixels: PositiveInt = 2_500_000_000
-    # Requests that upload or wait their turn, and those among them that are being searched.
+    # For all uploads and tiled copies in flight. None is half of the free disk.
+    max_temporary_bytes: PositiveInt | None = None
+    max_pixels: PositiveInt = 16_000_000_000
+    max_bands: PositiveInt = Limits.bands
+    max_block_bytes: PositiveInt = Limits.block_bytes
+    max_request_seconds: PositiveFloat = 3600
+    max_stall_seconds: PositiveFloat = 30
+    # Requests in flight, and how many large ones are searched at once, beside as many small ones.
     max_requests: PositiveInt = 32
     max_scenes: PositiveInt = 8
 
+    @field_validator("input_roots")
+    @classmethod
+    def _normal_roots(cls, roots: list[str]) -> list[str]:
+        return [normal_root(root) for root in roots if root]
+
+    @property
+    def limits(self) -> Limits:
+        return Limits(self.max_pixels, self.max_bands, self.max_block_bytes)
+
+    def source(self, text: str) -> Source:
+        """The file or folder that a request named, if it is inside the input roots."""
+        return replace(requested_source(text, self.input_roots), limits=self.limits)
+
     @property
     def models(self) -> list[Path]:
-        return self.model or [BUNDLED_MODEL]
+        return [find_model(name) for name in self.model] or [find_model(None)]
 
     @property
     def engine_cache(self) -> Path:

@@ -1,6 +1,8 @@
 """Who may use the server."""
 
 import ipaddress
+import logging
+import re
 import secrets
 
 from fastapi import HTTPException, Request
@@ -16,6 +18,10 @@ def is_loopback(host: str | None) -> bool:
         return False
 
 
+def _names_loopback(header: str | None) -> bool:
+    return is_loopback(re.sub(r":\d*$", "", header or "").strip("[]").lower())
+
+
 def check_exposure(settings: Settings) -> None:
     address = settings.published_on or settings.host
     if not (settings.api_key or settings.allow_anonymous or is_loopback(address.strip("[]"))):
@@ -23,6 +29,19 @@ def check_exposure(settings: Settings) -> None:
             f"listening on {address} would let anyone use the server; set SKEWBOX_API_KEY, or "
             "SKEWBOX_ALLOW_ANONYMOUS=true on a network that you trust"
         )
+
+
+def keep_queries_out_of_the_log() -> None:
+    """A query may hold a signed URL."""
+    logging.getLogger("uvicorn.access").addFilter(_without_query)
+
+
+def _without_query(record: logging.LogRecord) -> bool:
+    if isinstance(record.args, tuple):
+        record.args = tuple(
+            re.sub(r"\?.*", "", item) if isinstance(item, str) else item for item in record.args
+        )
+    return True
 
 
 class Gate:
@@ -44,7 +63,7 @@ class Gate:
             return
         # A web page can post to loopback, or point a name of its own at it.
         host, origin = request.headers.get("host"), request.headers.get("origin")
-        if not (self._any_host or is_loopback(request.url.hostname)):
+        if not (self._any_host or _names_loopback(host)):
             raise HTTPException(403, "without SKEWBOX_API_KEY, the Host header must name loopback")
         if origin is not None and origin.partition("://")[2] != host:
             raise HTTPException(

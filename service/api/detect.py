@@ -2,120 +2,131 @@
 
 import asyncio
 import tempfile
-import threading
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from pathlib import Path, PurePosixPath
 from typing import Annotated, Any
 
-from anyio import CapacityLimiter, to_thread
-from fastapi import APIRouter, HTTPException, Query, Request
-from fastapi.responses import Response, StreamingResponse
+from anyio import CancelScope, CapacityLimiter, to_thread
+from fastapi import APIRouter, Query, Request
+from fastapi.responses import Response
 from pydantic import Field
-from starlette.requests import ClientDisconnect
 
-from skewbox.service.api import problems
-from skewbox.service.api.uploads import receive_image
-from skewbox.service.scene import geojson
+from skewbox.service.api.access import keep_queries_out_of_the_log
+from skewbox.service.api.answers import (
+    PROBLEMS,
+    FileStream,
+    SearchQuery,
+    choose_batcher,
+    file_headers,
+)
+from skewbox.service.api.quota import Quota, Share
+from skewbox.service.api.turns import Traffic, Turn
+from skewbox.service.api.uploads import receive
 from skewbox.service.scene.batcher import Batcher
-from skewbox.service.scene.options import DetectOptions
-from skewbox.service.scene.pipeline import Answer, check_options, detect
-from skewbox.service.scene.raster import Source
+from skewbox.service.scene.formats import FORMATS, write_answer
+from skewbox.service.scene.pipeline import Answer, detect
+from skewbox.service.scene.sources.supervision import naming_a_full_disk
 from skewbox.service.settings import Settings
 
 _BINARY = {"type": "string", "format": "binary"}
-_FORM = {"type": "object", "properties": {"image": _BINARY}, "required": ["image"]}
+_FIELDS = {
+    "image": _BINARY,
+    "sidecar": {
+        "type": "array",
+        "items": _BINARY,
+        "description": "World, .prj, RPB or .aux.xml files, named after the image",
+    },
+    "aoi": {"type": "string", "description": "GeoJSON polygons to search"},
+}
 _BODIES = {
-    "multipart/form-data": {"schema": _FORM},
+    "multipart/form-data": {"schema": {"type": "object", "properties": _FIELDS}},
     "application/octet-stream": {"schema": _BINARY},
 }
 _RESPONSES: dict[int | str, dict[str, Any]] = {
-    200: {"description": "The objects, best score first", "content": {geojson.MEDIA_TYPE: {}}},
-    "4XX": {
-        "description": "A problem document whose detail names the cause",
-        "content": {problems.MEDIA_TYPE: {"schema": problems.Problem.model_json_schema()}},
+    200: {
+        "description": "The objects, best score first",
+        "content": {known.media_type: {} for known in FORMATS.values()},
     },
+    **PROBLEMS,
 }
 
 
-class DetectQuery(DetectOptions):
-    model: str | None = Field(None, description="One of the served models. Default: the first")
+class DetectQuery(SearchQuery):
+    url: str | None = Field(
+        None, description="A path or URL inside SKEWBOX_INPUT_ROOTS, instead of an upload"
+    )
 
 
-class _Admission:
-    """Counts requests in flight. It is used from the event loop alone, so it needs no lock."""
-
-    def __init__(self, limit: int) -> None:
-        self._free = limit
-
-    @contextmanager
-    def place(self) -> Iterator[None]:
-        if not self._free:
-            detail = "the server has as many requests as SKEWBOX_MAX_REQUESTS allows; try again"
-            raise HTTPException(429, detail, {"Retry-After": "1"})
-        self._free -= 1
-        try:
-            yield
-        finally:
-            self._free += 1
-
-
-def detect_router(settings: Settings, batchers: Mapping[str, Batcher], uploads: Path) -> APIRouter:
-    router = APIRouter()
-    admission, searching = _Admission(settings.max_requests), CapacityLimiter(settings.max_scenes)
+def detect_router(
+    settings: Settings, batchers: Mapping[str, Batcher], uploads: Path, quota: Quota | None = None
+) -> APIRouter:
+    """Pass a `quota` to share it with other routes."""
+    router, traffic = APIRouter(), Traffic(settings)
+    disk = quota or Quota(settings.max_temporary_bytes, uploads)
+    # Searches have threads of their own, so that they never hold up uploads and responses.
+    threads = CapacityLimiter(settings.max_requests)
+    keep_queries_out_of_the_log()
 
     @router.post(
         "/detect",
         response_class=Response,
         responses=_RESPONSES,
-        openapi_extra={"requestBody": {"required": True, "content": _BODIES}},
+        openapi_extra={"requestBody": {"content": _BODIES}},
     )
     async def detect_objects(request: Request, query: Annotated[DetectQuery, Query()]) -> Response:
         """Finds the objects in one image, and returns their oriented boxes."""
-        batcher = batchers.get(query.model or next(iter(batchers)))
-        if batcher is None:
-            raise HTTPException(
-                404, f"model: {query.model!r} is not served; use {', '.join(batchers)}"
+        batcher = await to_thread.run_sync(choose_batcher, query, batchers)
+        resources = ExitStack()
+        try:
+            resources.enter_context(traffic.place())
+            share = resources.enter_context(Share(disk))
+            turn = Turn(traffic, share, settings.max_request_seconds)
+            folder = await to_thread.run_sync(_temporary_folder, uploads, resources)
+            upload = await receive(request, folder, settings, share, max_images=int(not query.url))
+            if query.url:
+                named = await to_thread.run_sync(settings.source, query.url)
+                source = replace(named, scratch=folder)
+            else:
+                (source,) = upload.sources
+
+            def search() -> Answer:
+                with turn.taken():
+                    return detect(source, batcher, query.options(upload.aoi), turn.on_progress)
+
+            answer = await _while_connected(request, search, turn, threads)
+            kind = FORMATS[query.format]
+            headers = file_headers(
+                kind.media_type,
+                PurePosixPath(source.name).stem + kind.suffix,
+                None if kind.holds_metadata else answer.metadata.warnings,
             )
-        check_options(query, batcher.runtime.card)
-        with admission.place(), tempfile.TemporaryDirectory(dir=uploads) as scratch:
-            folder = Path(scratch)
-            source = Source(
-                folder / "upload",
-                "the upload",
-                trusted=False,
-                max_pixels=settings.max_pixels,
-                scratch=folder,
-            )
-            await receive_image(request, source.path, settings.max_upload_bytes)
-            answer = await _detect_while_connected(request, source, batcher, query, searching)
-        return StreamingResponse(geojson.write_geojson(answer), media_type=geojson.MEDIA_TYPE)
+            write = partial(write_answer, answer, query.format, folder)
+            return FileStream(write, headers, resources.pop_all())
+        finally:
+            with CancelScope(shield=True):
+                await to_thread.run_sync(resources.close)
 
     return router
 
 
-async def _detect_while_connected(
-    request: Request,
-    source: Source,
-    batcher: Batcher,
-    options: DetectOptions,
-    limiter: CapacityLimiter,
+def _temporary_folder(parent: Path, resources: ExitStack) -> Path:
+    with naming_a_full_disk():
+        return Path(resources.enter_context(tempfile.TemporaryDirectory(dir=parent)))
+
+
+async def _while_connected(
+    request: Request, search: Callable[[], Answer], turn: Turn, threads: CapacityLimiter
 ) -> Answer:
-    gone = threading.Event()
-
-    def stop_if_gone(done: int, total: int) -> None:
-        if gone.is_set():
-            raise ClientDisconnect
-
     async def watch() -> None:
         # The body has been read, so the only message left is the disconnection.
         await request.receive()
-        gone.set()
+        turn.abandoned = True
 
     watcher = asyncio.create_task(watch())
     try:
-        return await to_thread.run_sync(
-            detect, source, batcher, options, stop_if_gone, limiter=limiter
-        )
+        return await to_thread.run_sync(search, limiter=threads)
     finally:
         watcher.cancel()

@@ -12,7 +12,10 @@ from starlette.requests import ClientDisconnect
 
 from skewbox.model.errors import BackendError, DeviceLostError
 from skewbox.service.scene.errors import (
+    ForbiddenError,
+    MissingError,
     OptionError,
+    PassingFaultError,
     TooLargeError,
     UnknownFormatError,
     UnusableImageError,
@@ -22,10 +25,13 @@ from skewbox.service.scene.options import describe_invalid
 MEDIA_TYPE = "application/problem+json"
 _STATUSES: dict[type[Exception], int] = {
     ClientDisconnect: 400,
+    ForbiddenError: 403,
+    MissingError: 404,
     TooLargeError: 413,
     UnknownFormatError: 415,
     UnusableImageError: 422,
     OptionError: 422,
+    PassingFaultError: 503,
     BackendError: 503,
     DeviceLostError: 503,
 }
@@ -48,8 +54,7 @@ async def _handle(request: Request, error: Exception) -> JSONResponse:
         return problem(error.status_code, error.detail, error.headers)
     if isinstance(error, RequestValidationError):
         return problem(422, describe_invalid(error.errors()))
-    if type(error) in _STATUSES:
-        status = _STATUSES[type(error)]
+    if status := next((_STATUSES[kind] for kind in type(error).__mro__ if kind in _STATUSES), None):
         return problem(status, str(error), {"Retry-After": "10"} if status == 503 else None)
     return problem(500, "the server failed; its log has the cause")
 

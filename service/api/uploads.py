@@ -1,23 +1,38 @@
-"""Streams a request's image to disk. Starlette's own form parser would spool it without a limit."""
+"""Streams a request's files to disk. Starlette's own form parser would spool without a limit."""
 
-import errno
+import asyncio
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from urllib.parse import parse_qsl
 
+from anyio import to_thread
 from fastapi import HTTPException, Request
 from filelock import FileLock, Timeout
 from python_multipart.exceptions import FormParserError
-from python_multipart.multipart import MultipartParser, parse_options_header
+from python_multipart.multipart import parse_options_header
 
+from skewbox.service.api.forms import Form
+from skewbox.service.api.parts import HOW_TO_SEND, Parts
+from skewbox.service.api.quota import Share
 from skewbox.service.scene.errors import TooLargeError
+from skewbox.service.scene.sources.source import Source
+from skewbox.service.scene.sources.supervision import naming_a_full_disk
+from skewbox.service.settings import Settings
 
-_FIELD = "image"
-_MAX_PART_HEADER_BYTES = 16 << 10
-_HOW_TO_SEND = "send it with curl -F image=@FILE, or curl --data-binary @FILE"
+_BYTES_A_WRITE = 1 << 20
+# An upload that brings less than this in SKEWBOX_MAX_STALL_SECONDS has stalled.
+_PROGRESS_BYTES = 16 << 10
+
+
+@dataclass(frozen=True)
+class Upload:
+    # Each is named as its sender named it, which is text for display only.
+    sources: list[Source]
+    aoi: str | None
 
 
 @contextmanager
@@ -41,86 +56,66 @@ def upload_folder(data_dir: Path) -> Iterator[Path]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-async def receive_image(request: Request, path: Path, max_bytes: int) -> None:
-    too_large = TooLargeError(
-        f"the upload is over the limit of {max_bytes:,} bytes; raise SKEWBOX_MAX_UPLOAD_BYTES, or "
-        "use 'skewbox detect'"
-    )
-    if int(request.headers.get("content-length", 0)) > max_bytes:
-        raise too_large
+async def receive(
+    request: Request, folder: Path, settings: Settings, share: Share, *, max_images: int
+) -> Upload:
+    """Stores images and sidecars in `folder`. With `max_images=0`, takes only `aoi`."""
+    length = int(request.headers.get("content-length", 0))
+    _check_size(length, settings)
+    share.check(length)
     media_type, parameters = parse_options_header(request.headers.get("content-type"))
     try:
-        with path.open("wb") as file:
-            form = (
-                _Form(file, parameters.get(b"boundary"))
-                if media_type.lower() == b"multipart/form-data"
-                else None
-            )
-            write: Callable[[bytes], int] = form.parser.write if form else file.write
-            received = 0
-            async for chunk in request.stream():
-                received += len(chunk)
-                if received > max_bytes:
-                    raise too_large
-                write(chunk)
-            if form and not form.complete:
-                raise FormParserError("it has no closing boundary")
+        with naming_a_full_disk(), closing(Parts(folder, max_images)) as parts:
+            if media_type.lower() == b"multipart/form-data":
+                form = Form(parameters.get(b"boundary"), parts.begin)
+                await _pump(request, form.write, settings, share)
+                form.finish()
+            elif max_images:
+                write = parts.begin("image", None)
+                await _pump(request, lambda data: write(memoryview(data)), settings, share)
+            else:
+                await _pump(request, lambda data: parts.add_aoi(memoryview(data)), settings, share)
+                fields = parse_qsl(parts.aoi.decode(errors="replace"), keep_blank_values=True)
+                if [name for name, _ in fields] not in ([], ["aoi"]):
+                    raise HTTPException(422, "with url, the body may hold only the form field aoi")
+                parts.aoi[:] = dict(fields).get("aoi", "").encode()
+            sources = await to_thread.run_sync(parts.sources, settings.limits)
     except FormParserError as error:
         raise HTTPException(422, f"the form is malformed: {error}") from None
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-            raise
-        raise HTTPException(503, "the server's disk is full", {"Retry-After": "30"}) from None
-    if not path.stat().st_size:
-        raise HTTPException(422, f"the request has no image, or an empty one; {_HOW_TO_SEND}")
+    if max_images and not sources:
+        raise HTTPException(422, f"the request has no image; {HOW_TO_SEND}")
+    return Upload(sources, parts.aoi.decode("utf-8-sig", errors="replace").strip() or None)
 
 
-class _Form:
-    """Writes the one `image` part of a multipart body to a file, and refuses any other part."""
+async def _pump(
+    request: Request, write: Callable[[bytes], object], settings: Settings, share: Share
+) -> None:
+    chunks, clock = request.stream(), asyncio.get_running_loop().time
+    deadline = clock() + settings.max_request_seconds
+    received, finished = 0, False
+    while not finished:
+        batch = bytearray()
+        while not finished and len(batch) < _BYTES_A_WRITE:
+            enough = len(batch) + _PROGRESS_BYTES
+            try:
+                async with asyncio.timeout_at(min(clock() + settings.max_stall_seconds, deadline)):
+                    while not finished and len(batch) < enough:
+                        chunk = await anext(chunks, b"")
+                        batch += chunk
+                        finished = not chunk
+            except TimeoutError:
+                limit = "REQUEST" if clock() >= deadline else "STALL"
+                detail = f"the upload is too slow for SKEWBOX_MAX_{limit}_SECONDS; send it again"
+                raise HTTPException(408, detail, {"Connection": "close"}) from None
+            _check_size(received + len(batch), settings)
+        received += len(batch)
+        share.reserve(len(batch))
+        await to_thread.run_sync(write, bytes(batch))
 
-    def __init__(self, file: BinaryIO, boundary: bytes | None) -> None:
-        if not boundary:
-            raise FormParserError("its Content-Type has no boundary")
-        self.complete = False
-        self._file, self._headers, self._has_image = file, bytearray(), False
-        self.parser = MultipartParser(
-            boundary,
-            {
-                "on_header_field": self._on_header,
-                "on_header_value": self._on_header,
-                "on_header_end": lambda: self._headers.extend(b"\n"),
-                "on_headers_finished": self._on_part,
-                "on_part_data": self._on_data,
-                "on_end": self._on_end,
-            },
+
+def _check_size(size: int, settings: Settings) -> None:
+    if size > settings.max_upload_bytes:
+        raise TooLargeError(
+            f"the upload is over the limit of {settings.max_upload_bytes:,} bytes; name the file "
+            "by path or URL in /jobs, or raise SKEWBOX_MAX_UPLOAD_BYTES"
         )
-
-    def _on_header(self, data: bytes, start: int, end: int) -> None:
-        self._headers += data[start:end]
-        if len(self._headers) > _MAX_PART_HEADER_BYTES:
-            raise FormParserError("a part's headers are too long")
-
-    def _on_part(self) -> None:
-        # Each line is a header's name run together with its value.
-        lines = bytes(self._headers).splitlines()
-        disposition = next(
-            (line for line in lines if line.lower().startswith(b"content-disposition")), b""
-        )
-        name = parse_options_header(disposition)[1].get(b"name", b"").decode(errors="replace")
-        if name != _FIELD:
-            raise HTTPException(
-                422,
-                f"{name!r} is not a known form field; send only '{_FIELD}'. Options go in the URL",
-            )
-        if self._has_image:
-            raise HTTPException(
-                422, "the form has more than one image; send each in its own request"
-            )
-        self._has_image = True
-        self._headers.clear()
-
-    def _on_data(self, data: bytes, start: int, end: int) -> None:
-        self._file.write(memoryview(data)[start:end])
-
-    def _on_end(self) -> None:
-        self.complete = True

@@ -17,3 +17,23 @@ class OptionError(SkewboxError):
 
 class TooLargeError(SkewboxError):
     """The input is past a stated limit."""
+
+
+class ForbiddenError(SkewboxError):
+    """A path or URL is outside the places that may be read."""
+
+
+class MissingError(UnusableImageError):
+    """There is no such file."""
+
+
+class ChangedError(UnusableImageError):
+    """The file was changed while it was being read."""
+
+
+class PassingFaultError(SkewboxError):
+    """The input is not at fault, and trying again may work: a connection dropped, say."""
+
+
+class NoRoomError(PassingFaultError):
+    """The disk, or the quota for temporary files, is full."""

@@ -1,35 +1,38 @@
-"""Opening image files with GDAL, so that an upload reaches nothing but itself."""
+"""Opening a source with GDAL, so that it reaches nothing that it should not."""
 
-import math
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from pathlib import Path
+from typing import IO, Any
 
-import numpy as np
 import rasterio
-import rasterio.shutil
 from PIL import ExifTags, Image, JpegImagePlugin, PngImagePlugin, TiffImagePlugin, WebPImagePlugin
-from rasterio._err import CPLE_BaseError
-from rasterio.errors import CRSError, NotGeoreferencedWarning, RasterioError
+from rasterio.env import set_gdal_config
+from rasterio.errors import NotGeoreferencedWarning
 from rasterio.io import DatasetReader
 
-from skewbox.service.scene.errors import TooLargeError, UnknownFormatError, UnusableImageError
+from skewbox.service.scene.sources.files import Files
+from skewbox.service.scene.sources.opening import (
+    GDAL_ERRORS,
+    SEQUENTIAL,
+    decoded_bytes,
+    open_checked,
+)
+from skewbox.service.scene.sources.placing import location_from_sidecars
+from skewbox.service.scene.sources.source import Address, Source
+from skewbox.service.scene.sources.staging import Stage
+from skewbox.service.scene.sources.supervision import naming_a_full_disk
+from skewbox.service.scene.sources.tiled_copy import TiledCopy
 
-FORMATS = "GeoTIFF, JPEG 2000, NITF, PNG, JPEG, WebP or BMP"
-MAX_BANDS = 512
-# GDAL decodes a block whole, however small a window of it is read.
-MAX_BLOCK_BYTES = 1 << 30
-GDAL_ERRORS = (RasterioError, CPLE_BaseError, CRSError, UnicodeDecodeError)
+__all__ = ["GDAL_ERRORS", "Source", "exif_orientation", "open_raster", "with_random_access"]
 
-_DRIVERS = ["GTiff", "JP2OpenJPEG", "NITF", "PNG", "JPEG", "WEBP", "BMP"]
-_CACHE_BYTES = 256 << 20
-# These decode only from the top.
-_SEQUENTIAL = ("JPEG", "PNG", "WEBP")
+_CACHE_BYTES = 192 << 20
+# About how many rows a search reads at once.
+_WINDOW_ROWS = 1024
 # GDAL ignores orientation tags. Unlike `Image.open`, these take a picture of any size.
-_PICTURES: dict[str, Callable[[Path], Image.Image]] = {
+_PICTURES: dict[str, Callable[[IO[bytes]], Image.Image]] = {
     "GTiff": TiffImagePlugin.TiffImageFile,
     "JPEG": JpegImagePlugin.JpegImageFile,
     "PNG": PngImagePlugin.PngImageFile,
@@ -37,96 +40,104 @@ _PICTURES: dict[str, Callable[[Path], Image.Image]] = {
 }
 # Without these, GDAL makes up pixels for a truncated file.
 _STRICT = {"GDAL_PNG_WHOLE_IMAGE_OPTIM": False, "GDAL_ERROR_ON_LIBJPEG_WARNING": True}
-_ALONE = {"GDAL_DISABLE_READDIR_ON_OPEN": "EMPTY_DIR", "GDAL_PAM_ENABLED": False}
 
 warnings.filterwarnings("ignore", category=NotGeoreferencedWarning)
+# The cache is the whole process's. In an Env, the first thread to leave would lift the limit.
+set_gdal_config("GDAL_CACHEMAX", _CACHE_BYTES)
 
 
-@dataclass(frozen=True)
-class Source:
-    path: Path
-    # What messages call it.
-    name: str
-    # Only a file that the operator named may use the files beside it, or be a VRT.
-    trusted: bool = True
-    max_pixels: float = math.inf
-    # Where a temporary copy may go. None is the system's temporary folder.
-    scratch: Path | None = None
+def _or_from_sidecars(name: str) -> property:
+    own = getattr(DatasetReader, name)
+    return property(lambda raster: raster.placed.get(name) or own.__get__(raster))
 
-    def check_pixels(self, width: int, height: int, when: str = "") -> None:
-        if width * height > self.max_pixels:
-            raise TooLargeError(
-                f"{self.name} is {width}×{height} pixels{when}, over the limit of "
-                f"{self.max_pixels:,.0f}; raise SKEWBOX_MAX_PIXELS, or use 'skewbox detect'"
-            )
 
-    def damaged(self, error: BaseException) -> UnusableImageError:
-        while error.__cause__ is not None:
-            error = error.__cause__
-        reason = str(error).replace(str(self.path.absolute()), self.name)
-        return UnusableImageError(f"{self.name} is damaged or cut short: {reason}")
+class Raster(DatasetReader):
+    """A dataset whose location includes its sidecars', and whose reads are supervised."""
+
+    address: Address
+    inputs: Files
+    placed: dict[str, Any] = {}  # noqa: RUF012 - replaced, never changed.
+    tiled_copy: TiledCopy | None = None
+
+    crs = _or_from_sidecars("crs")
+    transform = _or_from_sidecars("transform")
+    gcps = _or_from_sidecars("gcps")
+    rpcs = _or_from_sidecars("rpcs")
+
+    def read(self, indexes: Any = None, **options: Any) -> Any:
+        return self._supervise("read", indexes, options)
+
+    def read_masks(self, indexes: Any = None, **options: Any) -> Any:
+        return self._supervise("read_masks", indexes, options)
+
+    def _supervise(self, method: str, indexes: Any, options: dict[str, Any]) -> Any:
+        window, out = options.get("window"), options.get("out")
+        area = window.width * window.height if window else self.width * self.height
+        self.inputs.supervisor.proceed(int(area))
+        try:
+            shape = options.get("out_shape") if out is None else out.shape
+            copy = self.tiled_copy and self.tiled_copy.holding(window, shape)
+            return getattr(super() if copy is None else copy, method)(indexes, **options)
+        finally:
+            # GDAL takes a failed request for a damaged file, or passes over it.
+            self.inputs.raise_fault()
 
 
 @contextmanager
-def open_raster(source: Source) -> Iterator[DatasetReader]:
+def open_raster(source: Source) -> Iterator[Raster]:
     """GDAL's settings are local to a thread, so read in the thread that opened."""
-    if not source.path.is_file():
-        raise UnusableImageError(f"{source.name} is not a file")
-    with rasterio.Env(GDAL_CACHEMAX=_CACHE_BYTES, **_STRICT, **({} if source.trusted else _ALONE)):
+    files = Files(source)
+    with ExitStack() as stack:
+        stack.enter_context(rasterio.Env(**_STRICT))
+        stack.callback(files.remote.close)
         try:
-            drivers = [*_DRIVERS, "VRT"] if source.trusted else _DRIVERS
-            dataset = DatasetReader(source.path.absolute(), driver=drivers)
-        except GDAL_ERRORS as error:
-            if "not recognized as" in str(error):
-                raise UnknownFormatError(f"{source.name} is not a {FORMATS} image") from None
-            raise source.damaged(error) from None
-        with dataset:
-            _check(dataset, source)
+            with naming_a_full_disk():
+                dataset = _open(files, stack)
+            files.raise_fault()
             yield dataset
+        except Exception:
+            files.raise_fault()
+            files.check_unchanged()
+            raise
+        files.raise_fault()
+        files.check_unchanged()
 
 
-def _check(dataset: DatasetReader, source: Source) -> None:
-    # GDAL opens the path in this item with any driver, as soon as masks or overviews are used.
-    if not source.trusted and dataset.get_tag_item("OVERVIEW_FILE", "OVERVIEWS"):
-        raise UnusableImageError(
-            f"{source.name} names another file in its OVERVIEW_FILE metadata; remove that item"
-        )
-    if not 1 <= dataset.count <= MAX_BANDS:
-        raise UnusableImageError(f"{source.name} has {dataset.count} bands, not 1 to {MAX_BANDS}")
-    if any(dtype.startswith("complex") for dtype in dataset.dtypes):
-        raise UnusableImageError(
-            f"{source.name} holds complex (radar) samples; the model needs optical imagery"
-        )
-    source.check_pixels(dataset.width, dataset.height)
-    if _decoded_bytes(dataset, dataset.block_shapes[0]) > MAX_BLOCK_BYTES:
-        raise TooLargeError(
-            f"{source.name} is stored in blocks of over {MAX_BLOCK_BYTES >> 20} MiB each; "
-            "save it as a tiled GeoTIFF"
-        )
+def _open(files: Files, stack: ExitStack) -> Raster:
+    source, stage = files.source, Stage(files, stack)
+    address = files.admit(source.path, source.name)
+    try:
+        path, drivers = stage.add(address, source.name)
+        dataset: Raster = stack.enter_context(open_checked(path, source, drivers, Raster))
+        dataset.address, dataset.inputs = address, files
+        dataset.placed = location_from_sidecars(dataset, address, files, stage)
+    except GDAL_ERRORS as error:
+        raise source.damaged(error) from None
+    return dataset
 
 
-def _decoded_bytes(dataset: DatasetReader, shape: tuple[int, int]) -> int:
-    return math.prod(shape) * sum(np.dtype(dtype).itemsize for dtype in dataset.dtypes)
+def with_random_access(dataset: Raster, source: Source, stack: ExitStack) -> Raster:
+    """Decodes each row once, where the rows that windows share would not stay in GDAL's cache."""
+    rows = dataset.height if dataset.driver in SEQUENTIAL else min(dataset.height, _WINDOW_ROWS)
+    in_rows = dataset.block_shapes[0][1] == dataset.width and dataset.driver != "VRT"
+    if in_rows and decoded_bytes(dataset, (rows, dataset.width)) >= _CACHE_BYTES / 4:
+        with naming_a_full_disk():
+            folder = tempfile.TemporaryDirectory(dir=source.scratch, prefix="skewbox-")
+        path = Path(stack.enter_context(folder)).absolute()
+        dataset.tiled_copy = TiledCopy(dataset, path, dataset.inputs.supervisor)
+        stack.callback(dataset.tiled_copy.close)
+    return dataset
 
 
-def with_random_access(dataset: DatasetReader, source: Source, stack: ExitStack) -> DatasetReader:
-    """Copies a sequential file that GDAL's cache cannot hold, so that it is decoded only once."""
-    if (
-        dataset.driver not in _SEQUENTIAL
-        or _decoded_bytes(dataset, dataset.shape) < _CACHE_BYTES / 4
-    ):
-        return dataset
-    copy = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=source.scratch)), "tiled.tif")
-    rasterio.shutil.copy(dataset, copy, driver="GTiff", tiled=True, bigtiff="IF_SAFER")
-    return stack.enter_context(rasterio.open(copy, driver="GTiff"))
-
-
-def exif_orientation(dataset: DatasetReader, source: Source) -> int:
+def exif_orientation(dataset: Raster, source: Source) -> int:
     """From 1, stored as displayed, to 8."""
     if dataset.driver not in _PICTURES:
         return 1
     try:
-        with _PICTURES[dataset.driver](source.path) as picture:
+        with (
+            dataset.inputs.open(dataset.address) as file,
+            _PICTURES[dataset.driver](file) as picture,
+        ):
             # The PNG class's own method would decode the whole picture to look past its end.
             orientation = Image.Image.getexif(picture).get(ExifTags.Base.Orientation, 1)
     except (OSError, SyntaxError, ValueError):

@@ -176,7 +176,7 @@ def test_limits(strict, scene, tmp_path):
     profile = {"count": 1, "dtype": "uint8", "tiled": True, "sparse_ok": True}
     rasterio.open(tmp_path / "vast.tif", "w", width=50_000, height=50_000, **profile).close()
     assert_problem(strict.post(tmp_path / "vast.tif"), 413, "SKEWBOX_MAX_PIXELS")
-    assert_problem(strict.post(scene, scale=2), 413, "once enlarged")
+    assert_problem(strict.post(scene, scale=2), 413, "2600×1400")
 
     with start_upload(strict, b"II", 1000):
         wait_until(strict.uploads)

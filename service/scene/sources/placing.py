@@ -1,0 +1,114 @@
+"""An image's location from the files beside it. GDAL alone reads some, for some formats."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import pyproj
+from pyproj.exceptions import ProjError
+from rasterio import Affine
+from rasterio.crs import CRS
+from rasterio.io import DatasetReader, DatasetWriter
+
+from skewbox.service.scene.errors import UnusableImageError
+from skewbox.service.scene.sources.documents import clean_aux
+from skewbox.service.scene.sources.files import AUX, PRJ, RPB, RPC_TEXT, WORLD, Files
+from skewbox.service.scene.sources.opening import GDAL_ERRORS
+from skewbox.service.scene.sources.source import Address
+from skewbox.service.scene.sources.staging import Stage
+
+
+def location_from_sidecars(
+    dataset: DatasetReader, image: Address, files: Files, stage: Stage
+) -> dict[str, Any]:
+    """Those of `crs`, `transform`, `gcps` and `rpcs` that the image lacks and its sidecars give.
+
+    An uploaded sidecar was sent on purpose, so it is refused if it contradicts the image.
+    """
+    strict, found = files.source.uploaded, {}
+    crs, transform = dataset.crs, dataset.transform
+    located = (crs and not transform.is_identity) or dataset.gcps[1] or _rpcs(dataset)
+    if located and not strict:
+        return {}
+    sidecars = files.sidecars(image)
+    for kind in (AUX, RPB, RPC_TEXT, WORLD, PRJ):
+        # GDAL has already read a local .aux.xml.
+        if kind not in sidecars or (kind == AUX and isinstance(image, Path)):
+            continue
+        address, name = sidecars[kind]
+        text = files.text(address, name)
+        disagrees = UnusableImageError(
+            f"{name} disagrees with the location in {files.source.name}; send only one of them"
+        )
+        if kind == WORLD:
+            world = _parse_world(text, name)
+            if transform.is_identity:
+                found["transform"] = transform = world
+            elif strict and math.dist(~world * (transform * dataset.shape), dataset.shape) > 1:
+                raise disagrees
+        elif kind == PRJ:
+            points = found.get("gcps", dataset.gcps)[0]
+            if transform.is_identity and not points:
+                if strict and not (located or found):
+                    raise UnusableImageError(f"{name} needs a world file too; send both")
+            elif transform.is_identity:
+                found["gcps"] = points, dataset.gcps[1] or _parse_prj(text, name)
+            elif not crs:
+                found["crs"] = _parse_prj(text, name)
+            elif strict and not _agree(crs, _parse_prj(text, name), transform):
+                raise disagrees
+        else:
+            found |= _read_with_gdal(kind, text, name, stage)
+            crs, transform = found.get("crs", crs), found.get("transform", transform)
+    return found
+
+
+def _parse_world(text: bytes, name: str) -> Affine:
+    try:
+        a, d, b, e, c, f = map(float, text.replace(b",", b".").split()[:6])
+    except ValueError:
+        a = b = c = d = e = f = math.nan
+    if not (math.isfinite(a + b + c + d + e + f) and a * e != b * d):
+        raise UnusableImageError(f"{name} is not a world file: it needs six numbers, one a line")
+    # A world file gives the centre of the first pixel.
+    return Affine(a, b, c, d, e, f) * Affine.translation(-0.5, -0.5)
+
+
+def _parse_prj(text: bytes, name: str) -> CRS:
+    try:
+        return CRS.from_wkt(text.decode(errors="replace").strip())
+    except GDAL_ERRORS:
+        raise UnusableImageError(f"{name} does not hold a coordinate system as WKT") from None
+
+
+def _agree(first: CRS, second: CRS, transform: Affine) -> bool:
+    """By effect, since ESRI spells the same system differently."""
+    try:
+        between = pyproj.Transformer.from_crs(first.to_wkt(), second.to_wkt(), always_xy=True)
+    except ProjError:
+        return first == second
+    return math.hypot(*(~transform * between.transform(transform.c, transform.f))) < 10
+
+
+def _rpcs(dataset: DatasetReader) -> Any:
+    try:
+        return dataset.rpcs
+    except (KeyError, IndexError, ValueError):
+        return None
+
+
+def _read_with_gdal(kind: str, text: bytes, name: str, stage: Stage) -> dict[str, Any]:
+    """Lays the sidecar beside a one-pixel TIFF, the format for which GDAL reads them all."""
+    path = stage.new_folder() / "pixel"
+    DatasetWriter(path, "w", driver="GTiff", width=1, height=1, count=1, dtype="uint8").close()
+    Path(f"{path}{kind}").write_bytes(clean_aux(text, name) if kind == AUX else text)
+    with DatasetReader(path, driver=["GTiff"]) as pixel:
+        found = {
+            "crs": pixel.crs,
+            "transform": None if pixel.transform.is_identity else pixel.transform,
+            "gcps": pixel.gcps if pixel.gcps[0] else None,
+            "rpcs": _rpcs(pixel),
+        }
+    if kind != AUX and not found["rpcs"]:
+        raise UnusableImageError(f"{name} does not hold a full set of RPCs")
+    return {key: value for key, value in found.items() if value}

@@ -1,0 +1,133 @@
+"""Turns what a user typed into a source, and keeps requests inside SKEWBOX_INPUT_ROOTS."""
+
+import os
+import posixpath
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from urllib.parse import unquote
+
+import httpx
+
+from skewbox.service.scene.errors import ForbiddenError, MissingError, OptionError
+from skewbox.service.scene.sources.source import Address, Source, is_url, shown
+
+# None allows everything.
+Roots = Sequence[str] | None
+
+_S3 = re.compile(r"s3://([a-z0-9][\w.-]{1,254})(/.*)?", re.IGNORECASE | re.ASCII)
+# What some servers would still take for a step up, after the plain ones have been resolved.
+_DISGUISED_DOTS = re.compile(r"[/\\]\.\.\s*([/\\;\0]|$)")
+
+
+def operator_source(text: str) -> Source:
+    """Any path or URL, unrestricted: for the command line."""
+    return Source(normal_url(text) if is_url(text) else Path(text), shown(text))
+
+
+def requested_source(text: str, roots: Sequence[str]) -> Source:
+    """A file or folder that a request named. A relative path is looked for in each root folder."""
+    if not roots:
+        raise ForbiddenError(
+            "this server takes no paths or URLs; upload the image, or set SKEWBOX_INPUT_ROOTS"
+        )
+    address: Address = text
+    if not is_url(text):
+        paths = [Path(root, text) for root in roots if not is_url(root)]
+        if not paths:
+            raise _outside(shown(text))
+        inside = [path for path in paths if _is_inside(path, roots)] or paths
+        address = next((path for path in inside if os.path.exists(path)), inside[0])  # noqa: PTH110
+    address = confine(address, roots, shown(text))
+    if isinstance(address, Path) and not os.path.exists(address):  # noqa: PTH110
+        raise MissingError(f"{shown(text)} does not exist")
+    return Source(address, shown(text), trusted=False, roots=tuple(roots))
+
+
+def normal_root(text: str) -> str:
+    if not is_url(text):
+        if not (text and Path(text).expanduser().is_dir()):
+            raise ValueError(f"{text!r} is not a folder or a URL prefix")
+        return os.path.realpath(Path(text).expanduser())
+    if re.search(r"[?#*]", text):
+        raise ValueError(f"{shown(text)} must be a plain prefix, with no query or wildcard")
+    try:
+        return normal_url(text)
+    except OptionError as error:
+        raise ValueError(str(error)) from None
+
+
+def confine(address: Address, roots: Roots, name: str) -> Address:
+    """The address with its dots resolved, if it leads to a place inside `roots`."""
+    if isinstance(address, str):
+        if roots is None:
+            return normal_url(address)
+        try:
+            url = normal_url(address)
+        except OptionError as error:
+            raise ForbiddenError(str(error)) from None
+        steps = _steps(url)
+        prefixes = (_steps(root.rstrip("/")) for root in roots if is_url(root))
+        if not any(steps[: len(prefix)] == prefix for prefix in prefixes):
+            raise _outside(name)
+        return url
+    if roots is None:
+        return address.absolute()
+    if not _is_inside(address, roots):
+        raise _outside(name)
+    # A link keeps its own name, since its sidecars lie beside it.
+    if address.name != ".." and _is_inside(address.parent, roots):
+        return Path(os.path.realpath(address.parent), address.name)
+    return Path(os.path.realpath(address))
+
+
+def normal_url(text: str) -> str:
+    """The one spelling that is both checked and sent."""
+    invalid = OptionError(f"{shown(text)} is not a valid https://, http:// or s3:// URL")
+    if not text.isprintable():
+        raise invalid
+    if match := _S3.fullmatch(text):
+        # A key is not percent-encoded.
+        path = match[2] or "/"
+        if {".", ".."} & set(path.split("/")):
+            path = posixpath.normpath(path)
+        url = f"s3://{match[1]}{path}"
+    else:
+        place, mark, query = text.partition("#")[0].partition("?")
+        try:
+            parsed = httpx.URL(re.sub("%2[eE]", ".", place) + mark + query)
+            if parsed.scheme not in ("http", "https") or not parsed.host:
+                raise invalid
+        except (httpx.InvalidURL, UnicodeError):
+            raise invalid from None
+        if parsed.userinfo:
+            raise OptionError(f"{shown(text)} has a user name in it; use a signed URL instead")
+        path = parsed.path
+        # Parsing again drops a default port that followed a scheme in capitals.
+        url = str(httpx.URL(str(parsed.copy_with(raw_path=parsed.raw_path))))
+    while (decoded := unquote(path)) != path:
+        path = decoded
+    if _DISGUISED_DOTS.search(path):
+        raise invalid
+    return url
+
+
+def _steps(url: str) -> list[str]:
+    if url.startswith("s3:"):
+        return url.split("/")
+    return [unquote(step) for step in url.partition("?")[0].split("/")]
+
+
+def _is_inside(path: Path, roots: Sequence[str]) -> bool:
+    try:
+        real = Path(os.path.realpath(path))
+        # At a loop of links, `realpath` leaves the rest of the path unresolved.
+        if real != Path(os.path.realpath(real)):
+            return False
+    except (OSError, ValueError):
+        return False
+    return any(real.is_relative_to(root) for root in roots if not is_url(root))
+
+
+def _outside(name: str) -> ForbiddenError:
+    return ForbiddenError(f"{name} is outside the folders and URLs in SKEWBOX_INPUT_ROOTS")
