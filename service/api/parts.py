@@ -12,7 +12,7 @@ from fastapi import HTTPException
 
 from skewbox.service.api.forms import Write
 from skewbox.service.scene.errors import TooLargeError
-from skewbox.service.scene.sources.files import split_sidecar
+from skewbox.service.scene.sources.sidecars import split_sidecar
 from skewbox.service.scene.sources.source import Limits, Source, printable
 
 MAX_AOI_BYTES = 8 << 20

@@ -70,6 +70,13 @@ class Raster(DatasetReader):
     def read_masks(self, indexes: Any = None, **options: Any) -> Any:
         return self._supervise("read_masks", indexes, options)
 
+    def get_tag_item(self, *arguments: Any, **options: Any) -> str | None:
+        item = super().get_tag_item(*arguments, **options)
+        # After a failed request, a block would seem to be absent.
+        if hasattr(self, "inputs"):
+            self.inputs.raise_fault()
+        return item
+
     def _supervise(self, method: str, indexes: Any, options: dict[str, Any]) -> Any:
         window, out = options.get("window"), options.get("out")
         area = window.width * window.height if window else self.width * self.height

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -15,7 +14,7 @@ from skewbox.model.card import BUNDLED_MODEL, read_card, write_card
 from support.geometry import random_boxes
 from support.ground import PLACES
 from support.painted import paint, write_raster
-from support.processes import serving, skewbox, wait_until
+from support.processes import assert_problem, serving, skewbox, wait_until
 
 KEY = {"Authorization": "Bearer open-sesame"}
 
@@ -45,20 +44,6 @@ def strict(tmp_path_factory):
     with serving(folder, **settings) as server:
         server.client.headers.update(KEY)
         yield server
-
-
-def assert_problem(response, status, cause):
-    assert response.status_code == status, response.text
-    assert response.headers["content-type"] == "application/problem+json"
-    assert response.json()["status"] == status
-    assert cause in response.json()["detail"]
-
-
-def start_upload(server, body, length, query=""):
-    connection = socket.create_connection(("127.0.0.1", server.port), timeout=60)
-    head = f"POST /detect{query} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {length}\r\n"
-    connection.sendall(f"{head}Authorization: {KEY['Authorization']}\r\n\r\n".encode() + body)
-    return connection
 
 
 def test_health_and_description(server):
@@ -151,7 +136,7 @@ def test_without_a_key_other_sites_are_refused(server):
 def test_a_client_that_leaves_stops_its_work(server, tmp_path):
     # Searched to the end, this would take minutes.
     path = write_raster(tmp_path / "a.tif", paint(3000, 3000, [(50, 50, 30, 9, 0)]))
-    with start_upload(server, path.read_bytes(), path.stat().st_size, "?scale=16"):
+    with server.start_upload(path.read_bytes(), path.stat().st_size, "?scale=16"):
         wait_until(lambda: [p.stat().st_size for p in server.uploads()] == [path.stat().st_size])
         assert server.client.get("/healthz").status_code == 200
     wait_until(lambda: not server.uploads(), seconds=30)
@@ -178,7 +163,7 @@ def test_limits(strict, scene, tmp_path):
     assert_problem(strict.post(tmp_path / "vast.tif"), 413, "SKEWBOX_MAX_PIXELS")
     assert_problem(strict.post(scene, scale=2), 413, "2600×1400")
 
-    with start_upload(strict, b"II", 1000):
+    with strict.start_upload(b"II", 1000):
         wait_until(strict.uploads)
         refused = strict.post(scene)
     assert_problem(refused, 429, "SKEWBOX_MAX_REQUESTS")
@@ -188,7 +173,7 @@ def test_limits(strict, scene, tmp_path):
 
 
 def test_uploads_left_by_a_crash_are_removed_at_the_next_start(tmp_path):
-    with serving(tmp_path) as crashing, start_upload(crashing, b"II", 1000):
+    with serving(tmp_path) as crashing, crashing.start_upload(b"II", 1000):
         wait_until(crashing.uploads)
         with serving(tmp_path):
             assert crashing.uploads()

@@ -31,6 +31,13 @@ def wait_until(condition, seconds=120):
         time.sleep(0.05)
 
 
+def assert_problem(response, status, cause):
+    assert response.status_code == status, response.text
+    assert response.headers["content-type"] == "application/problem+json"
+    assert response.json()["status"] == status
+    assert cause in response.json()["detail"]
+
+
 @dataclass
 class Server:
     client: httpx.Client
@@ -43,6 +50,18 @@ class Server:
 
     def detect(self, path, **parameters):
         return self.post(path, **parameters).raise_for_status().json()
+
+    def start_upload(self, body, length, query=""):
+        """A connection that has sent `body`, of the `length` bytes that it promised."""
+        connection = socket.create_connection(("127.0.0.1", self.port), timeout=60)
+        key = self.client.headers.get("Authorization", "none")
+        head = f"POST /detect{query} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {length}\r\n"
+        connection.sendall(f"{head}Authorization: {key}\r\n\r\n".encode() + body)
+        return connection
+
+    def temporary_files(self):
+        """All that requests in flight have put in the data folder."""
+        return list(self.data_dir.glob("uploads/*/*/"))
 
     def uploads(self):
         return list(self.data_dir.rglob("upload"))

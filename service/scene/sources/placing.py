@@ -4,6 +4,7 @@ import math
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyproj
 from pyproj.exceptions import ProjError
 from rasterio import Affine
@@ -12,8 +13,9 @@ from rasterio.io import DatasetReader, DatasetWriter
 
 from skewbox.service.scene.errors import UnusableImageError
 from skewbox.service.scene.sources.documents import clean_aux
-from skewbox.service.scene.sources.files import AUX, PRJ, RPB, RPC_TEXT, WORLD, Files
+from skewbox.service.scene.sources.files import Files
 from skewbox.service.scene.sources.opening import GDAL_ERRORS
+from skewbox.service.scene.sources.sidecars import AUX, PRJ, RPB, RPC_TEXT, WORLD
 from skewbox.service.scene.sources.source import Address
 from skewbox.service.scene.sources.staging import Stage
 
@@ -27,7 +29,9 @@ def location_from_sidecars(
     """
     strict, found = files.source.uploaded, {}
     crs, transform = dataset.crs, dataset.transform
-    located = (crs and not transform.is_identity) or dataset.gcps[1] or _rpcs(dataset)
+    located = (
+        (crs and not transform.is_identity) or _rpcs(dataset, files.source.name) or dataset.gcps[1]
+    )
     if located and not strict:
         return {}
     sidecars = files.sidecars(image)
@@ -44,7 +48,7 @@ def location_from_sidecars(
             world = _parse_world(text, name)
             if transform.is_identity:
                 found["transform"] = transform = world
-            elif strict and math.dist(~world * (transform * dataset.shape), dataset.shape) > 1:
+            elif strict and not _same_grid(transform, world, dataset.shape):
                 raise disagrees
         elif kind == PRJ:
             points = found.get("gcps", dataset.gcps)[0]
@@ -71,7 +75,7 @@ def _parse_world(text: bytes, name: str) -> Affine:
     if not (math.isfinite(a + b + c + d + e + f) and a * e != b * d):
         raise UnusableImageError(f"{name} is not a world file: it needs six numbers, one a line")
     # A world file gives the centre of the first pixel.
-    return Affine(a, b, c, d, e, f) * Affine.translation(-0.5, -0.5)
+    return Affine(a, b, c - (a + b) / 2, d, e, f - (d + e) / 2)
 
 
 def _parse_prj(text: bytes, name: str) -> CRS:
@@ -81,20 +85,37 @@ def _parse_prj(text: bytes, name: str) -> CRS:
         raise UnusableImageError(f"{name} does not hold a coordinate system as WKT") from None
 
 
+def _pixel_side(transform: Affine) -> float:
+    return math.sqrt(abs(transform.determinant))
+
+
+def _same_grid(first: Affine, second: Affine, shape: tuple[int, int]) -> bool:
+    """Whether no corner of the image moves by a pixel."""
+    height, width = shape
+    corners = np.array([[0, width, 0, width], [0, 0, height, height], [1, 1, 1, 1]])
+    moves = np.subtract(first[:6], second[:6]).reshape(2, 3) @ corners
+    return bool(np.abs(moves).max() < _pixel_side(first))
+
+
 def _agree(first: CRS, second: CRS, transform: Affine) -> bool:
     """By effect, since ESRI spells the same system differently."""
     try:
         between = pyproj.Transformer.from_crs(first.to_wkt(), second.to_wkt(), always_xy=True)
     except ProjError:
         return first == second
-    return math.hypot(*(~transform * between.transform(transform.c, transform.f))) < 10
+    origin = transform.c, transform.f
+    return math.dist(origin, between.transform(*origin)) < 10 * _pixel_side(transform)
 
 
-def _rpcs(dataset: DatasetReader) -> Any:
+def _rpcs(dataset: DatasetReader, name: str) -> Any:
     try:
         return dataset.rpcs
     except (KeyError, IndexError, ValueError):
-        return None
+        raise _partial_rpcs(name) from None
+
+
+def _partial_rpcs(name: str) -> UnusableImageError:
+    return UnusableImageError(f"{name} does not hold a full set of RPCs")
 
 
 def _read_with_gdal(kind: str, text: bytes, name: str, stage: Stage) -> dict[str, Any]:
@@ -107,8 +128,8 @@ def _read_with_gdal(kind: str, text: bytes, name: str, stage: Stage) -> dict[str
             "crs": pixel.crs,
             "transform": None if pixel.transform.is_identity else pixel.transform,
             "gcps": pixel.gcps if pixel.gcps[0] else None,
-            "rpcs": _rpcs(pixel),
+            "rpcs": _rpcs(pixel, name),
         }
     if kind != AUX and not found["rpcs"]:
-        raise UnusableImageError(f"{name} does not hold a full set of RPCs")
+        raise _partial_rpcs(name)
     return {key: value for key, value in found.items() if value}

@@ -1,12 +1,9 @@
 """An image to read, as plain data that can be stored or sent to another process."""
 
-import functools
+import json
 import re
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
-
-from pydantic import TypeAdapter
 
 from skewbox.service.scene.errors import TooLargeError, UnusableImageError
 
@@ -67,11 +64,16 @@ class Source:
         return not self.trusted and not self.roots
 
     def to_json(self) -> str:
-        return _adapter().dump_json(self).decode()
+        return json.dumps(asdict(self), default=str)
 
     @staticmethod
     def from_json(text: str) -> "Source":
-        return _adapter().validate_json(text)
+        fields = json.loads(text)
+        fields["roots"] = tuple(fields["roots"])
+        fields["sidecars"] = tuple(map(tuple, fields["sidecars"]))
+        fields["limits"] = Limits(**fields["limits"])
+        fields["scratch"] = fields["scratch"] and Path(fields["scratch"])
+        return Source(**fields)
 
     def check_pixels(self, width: int, height: int, when: str = "") -> None:
         if self.limits.pixels is not None and width * height > self.limits.pixels:
@@ -86,8 +88,3 @@ class Source:
             error = error.__cause__
         reason = printable(" ".join(_FOLDERS.sub("", str(error)).split()))
         return UnusableImageError(f"{self.name} is damaged or cut short: {reason}")
-
-
-@functools.cache
-def _adapter() -> TypeAdapter[Any]:
-    return TypeAdapter(Source)

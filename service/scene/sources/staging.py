@@ -13,8 +13,9 @@ from pathlib import Path
 
 from skewbox.service.scene.errors import UnusableImageError
 from skewbox.service.scene.sources import documents
-from skewbox.service.scene.sources.files import AUX, MASK, OVERVIEWS, RPB, RPC_TEXT, Files
+from skewbox.service.scene.sources.files import Files
 from skewbox.service.scene.sources.opening import DRIVERS, open_checked
+from skewbox.service.scene.sources.sidecars import AUX, MASK, OVERVIEWS, RPB, RPC_TEXT, VENDOR
 from skewbox.service.scene.sources.source import Address, shown
 
 _MAX_NESTING = 4
@@ -35,7 +36,8 @@ class Stage:
 
     def add(self, address: Address, name: str, depth: int = 0) -> tuple[str, tuple[str, ...]]:
         """The path for GDAL to open, and the drivers that it may use."""
-        if self._source.trusted and isinstance(address, Path):
+        # GDAL cannot be given a name that is not UTF-8.
+        if self._source.trusted and isinstance(address, Path) and str(address).isprintable():
             return str(address), (*DRIVERS, "VRT")
         mosaic = not self._source.uploaded and documents.is_vrt(self._files.head(address, 1024))
         if isinstance(address, str) and not mosaic:
@@ -59,7 +61,7 @@ class Stage:
             elif kind in (OVERVIEWS, MASK):
                 path.symlink_to(address)
                 open_checked(str(path), replace(self._source, name=name), ("GTiff",)).close()
-            elif kind in (RPB, RPC_TEXT, ".IMD"):
+            elif kind in (RPB, RPC_TEXT, VENDOR):
                 path.symlink_to(address)
 
     def _add_airbus_metadata(self, image: Path, staged: Path) -> Path:
