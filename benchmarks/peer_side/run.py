@@ -58,6 +58,9 @@ def exported_yolo(name, **options):
             layer.momentum = 1
     with torch.no_grad():
         network(tile()[None])
+        # Only the class layers' low biases are left, so no tile has false boxes to merge.
+        for branch in (*network.model[-1].cv3, *network.model[-1].one2one_cv3):
+            branch[-1].weight *= 1e-6
     torch.save({"model": network, "train_args": {"task": "obb"}}, FOLDER / f"{name}.pt")
     return YOLO(FOLDER / f"{name}.pt").export(format=PEER, imgsz=SIDE, device="cpu", **options)
 

@@ -60,7 +60,8 @@ class YoloRuntime(BaseRuntime):
     def _select(self, found: Detections) -> TileResult:
         crowded = self._is_crowded(found)
         # Half precision can overflow, and a box without area is not an object.
-        found = found[np.isfinite(found.boxes).all(axis=1) & (found.boxes[:, 2:4] > 0).all(axis=1)]
+        sound = np.isfinite(found.boxes).all(axis=1) & (found.boxes[:, 2:4] > 0).all(axis=1)
+        found = found[np.flatnonzero(sound)]
         found = Detections(canonical(found.boxes), found.scores, found.labels)
         if self._graph.output == "anchors":
             order = gaussian_nms(found.boxes, found.scores, found.labels, _MAX_LIKENESS)

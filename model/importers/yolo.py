@@ -16,7 +16,7 @@ from skewbox.model.onnx_runtime import UNREADABLE, onnxruntime
 
 _MIN_SCORE, _MAX_OVERLAP = 0.25, 200
 _LISTED_VALUES = 7
-_PIXEL_TYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16}
+_PIXEL_TYPES: dict[str, Any] = {"tensor(float)": np.float32, "tensor(float16)": np.float16}
 
 _log = logging.getLogger(__name__)
 
@@ -73,7 +73,7 @@ def _probe(session: Any, source: Path, class_count: int) -> tuple[YoloGraph, int
     batch, channels, *shape = (size if isinstance(size, int) else None for size in images.shape)
     if channels not in (3, None) or metadata.get("channels", "3") != "3":
         raise ModelError(f"{source} does not take three bands; only RGB models can be imported")
-    fixed = None if None in shape else shape
+    fixed: Any = None if None in shape else shape
     height, width = fixed or ast.literal_eval(metadata["imgsz"])
     side = min(height, width) if fixed else max(height, width)
     blank = np.zeros((batch or 1, 3, height, width), _PIXEL_TYPES[images.type])
