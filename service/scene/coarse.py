@@ -1,41 +1,35 @@
-"""What a coarser pass may add: objects that the finer one cut, or that are too large for it."""
+"""What a coarser pass may add: objects that a seam can cut, or that are too large to find whole."""
 
 import numpy as np
 import shapely
 
-from skewbox.model.boxes import Flags, Floats, corners
+from skewbox.model.boxes import Flags, corners
 from skewbox.model.detections import Detections
 from skewbox.model.overlap import paired_intersections
 
-# In the finer pass's pixels. A shorter object is never cut, and a longer one is seldom found whole.
-SHORTEST, TOO_LARGE = 96, 320
-# A finer box is the more exact, so a coarse one must score clearly better to replace it.
-RANK = 0.75
+# In the finer pass's pixels. That pass is the better judge of anything shorter.
+_SHORTEST = 160
 
 
-def large_objects(
-    coarse: Detections, finer: Detections, cut: Flags, finer_pixel: int, min_score: float
-) -> Floats:
-    """For each coarse box, what its score counts for against finer boxes. Zero drops it."""
-    lengths = coarse.boxes[:, 2] / finer_pixel
-    candidates = np.flatnonzero((lengths > SHORTEST) & (coarse.scores >= min_score))
-    worth = np.zeros(len(coarse))
-    if not len(candidates):
-        return worth
-    large = finer.boxes[:, 2] > SHORTEST / 4 * finer_pixel
-    finer, cut, boxes = finer[large], cut[large], coarse.boxes[candidates]
-    index = shapely.STRtree(shapely.polygons(corners(boxes)))
-    part, owner = index.query(shapely.polygons(corners(finer.boxes)))
-    same = finer.labels[part] == coarse.labels[candidates][owner]
-    part, owner = part[same], owner[same]
-    shared = paired_intersections(finer.boxes[part], boxes[owner])
-    inside = shared > 0.5 * finer.boxes[part, 2:4].prod(axis=1)
+def large_objects(coarse: Detections, finer: Detections, finer_pixel: int) -> Flags:
+    """Which coarse boxes to keep. Both sets are in the finest pixels."""
+    kept = coarse.boxes[:, 2] > _SHORTEST * finer_pixel
+    if kept.any():
+        kept[kept] = ~_are_crowds(coarse[kept], finer[finer.boxes[:, 2] > _SHORTEST / 8])
+    return kept
 
-    # From afar, a row of boats or lorries can look like one. Its members are much narrower.
-    narrow = inside & (finer.boxes[part, 3] < 0.55 * boxes[owner, 3])
-    narrow &= finer.scores[part] > 0.7 * coarse.scores[candidates][owner]
-    is_crowd = np.bincount(owner, shared * narrow, len(boxes)) > 0.4 * boxes[:, 2:4].prod(axis=1)
-    was_cut = np.bincount(owner, inside & cut[part], len(boxes)) > 0
-    too_large = lengths[candidates] > TOO_LARGE
-    worth[candidates] = np.select([is_crowd, too_large, was_cut], [0, 1, RANK])
-    return worth
+
+def _are_crowds(coarse: Detections, finer: Detections) -> Flags:
+    """From afar, a row of boats or lorries can look like one. Its members are much narrower."""
+    index = shapely.STRtree(shapely.polygons(corners(coarse.boxes)))
+    members, owners = index.query(shapely.polygons(corners(finer.boxes)))
+    member, owner = finer[members], coarse[owners]
+    shared = paired_intersections(member.boxes, owner.boxes)
+    belongs = (
+        (member.labels == owner.labels)
+        & (shared > 0.5 * member.boxes[:, 2:4].prod(axis=1))
+        & (member.boxes[:, 3] < 0.55 * owner.boxes[:, 3])
+        & (member.scores > 0.7 * owner.scores)
+    )
+    covered = np.bincount(owners, shared * belongs, len(coarse))
+    return covered > 0.4 * coarse.boxes[:, 2:4].prod(axis=1)

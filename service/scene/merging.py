@@ -57,21 +57,15 @@ def place(found: Detections, tile: Tile, min_score: float) -> Sightings:
 
 def merge(levels: Sequence[Sightings], *, min_score: float, max_iou: float) -> Detections:
     """The objects of every level, finest first, in the finest one's pixels and best first."""
-    found, cut = _stitched(levels[0])
-    ranks = np.where(cut, _FRAGMENT_RANK, 1.0)
+    found, cut = _stitched(levels[0], min_score)
     for level, sightings in enumerate(levels[1:], start=1):
-        coarse, coarse_cut = _stitched(sightings)
+        coarse, coarse_cut = _stitched(sightings, min_score)
         coarse = replace(coarse, boxes=coarse.boxes * [*[REDUCTION**level] * 4, 1])
-        worth = large_objects(coarse, found, cut, REDUCTION ** (level - 1), min_score)
-        chosen = worth > 0
-        found = Detections.join([found, coarse[chosen]])
-        cut = np.append(cut, coarse_cut[chosen])
-        ranks = np.append(ranks, (worth * np.where(coarse_cut, _FRAGMENT_RANK, 1))[chosen])
-    strong = found.scores >= min_score
-    found, cut, ranks = found[strong], cut[strong], ranks[strong]
+        large = large_objects(coarse, found, REDUCTION ** (level - 1))
+        found, cut = Detections.join([found, coarse[large]]), np.append(cut, coarse_cut[large])
     kept = rotated_nms(
         found.boxes,
-        ranks * found.scores,
+        np.where(cut, _FRAGMENT_RANK, 1) * found.scores,
         found.labels,
         max_iou=max_iou,
         max_cover=np.where(cut, _FRAGMENT_MAX_COVER, 1),
@@ -79,11 +73,12 @@ def merge(levels: Sequence[Sightings], *, min_score: float, max_iou: float) -> D
     return found[kept[np.argsort(-found.scores[kept], kind="stable")]]
 
 
-def _stitched(sightings: Sightings) -> tuple[Detections, Flags]:
+def _stitched(sightings: Sightings, min_score: float) -> tuple[Detections, Flags]:
     """One level's boxes, and which of them were cut by a seam."""
     cut = ~np.isnan(sightings.fragment_extents[:, 0])
     whole = sightings.found[~cut]
-    found = Detections.join([whole, _stitch(sightings.found[cut], sightings.fragment_extents[cut])])
+    joined = _stitch(sightings.found[cut], sightings.fragment_extents[cut])
+    found = Detections.join([whole, joined[joined.scores >= min_score]])
     return found, np.arange(len(found)) >= len(whole)
 
 

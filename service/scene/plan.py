@@ -9,8 +9,8 @@ from functools import cached_property
 import numpy as np
 import shapely
 
-from skewbox.model.boxes import Flags
 from skewbox.model.card import ModelCard
+from skewbox.model.detections import Detections
 from skewbox.service.scene.area import find_area, parse_aoi
 from skewbox.service.scene.errors import OptionError
 from skewbox.service.scene.features import PIXEL_CRS
@@ -21,6 +21,7 @@ from skewbox.service.scene.raster import Source
 from skewbox.service.scene.scene import Scene, open_scene
 from skewbox.service.scene.tiling import REDUCTION, Block, Rectangle, plan_blocks
 from skewbox.service.scene.view import View, choose_view
+from skewbox.service.scene.visibility import longest_credible
 
 # Searched round an area, in the view's pixels, so that objects on its edge are seen whole.
 _MARGIN = 384
@@ -48,10 +49,13 @@ class Plan:
     def crs(self) -> str:
         return self.options.crs or (LONGITUDE_LATITUDE if self.view.scene.location else PIXEL_CRS)
 
-    @cached_property
-    def wanted(self) -> Flags:
-        """One flag for each of the model's classes."""
-        return np.isin(self.card.classes, self.options.classes or self.card.classes)
+    def wanted(self, found: Detections, level: int) -> Detections:
+        """Those of the classes asked for. A coarse pass can take a roof for a giant car."""
+        kept = np.isin(self.card.classes, self.options.classes or self.card.classes)[found.labels]
+        if level and self.view.gsd is not None:
+            metres = found.boxes[:, 2] * REDUCTION**level * self.view.gsd / self.view.scale
+            kept &= metres < np.array(longest_credible(self.card))[found.labels]
+        return found[kept]
 
     @cached_property
     def tile_count(self) -> int:
@@ -122,7 +126,7 @@ def _surroundings(area: shapely.Geometry, view: View) -> tuple[Rectangle, shapel
 
 
 def _level_count(window: Rectangle, view: View, card: ModelCard) -> int:
-    """Fine imagery gets a second coarse pass, since a ship there can be thousands of pixels long."""
+    """Fine imagery gets a second coarse pass, where a ship can be thousands of pixels long."""
     most = 2
     if view.gsd is not None and card.gsd_range_m is not None:
         most += REDUCTION**2 * view.gsd / view.scale <= REDUCTION * card.gsd_range_m[1]

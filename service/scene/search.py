@@ -79,7 +79,7 @@ class Search:
                         tiles_run += reruns
                         crowded += [tile.area] * result.crowded
                     if len(found := result.detections):
-                        parts.append(place(found[plan.wanted[found.labels]], tile, plan.min_score))
+                        parts.append(place(plan.wanted(found, block.level), tile, plan.min_score))
                     on_tile()
                 yield BlockResult(Sightings.join(parts), tiles_run, crowded)
 

@@ -7,10 +7,11 @@ from PIL import Image
 from rasterio.control import GroundControlPoint
 from rasterio.rpc import RPC
 
+from skewbox.service.scene.batcher import Batcher
 from skewbox.service.scene.errors import OptionError, UnusableImageError
 from support.geometry import feature_boxes, matched_share
 from support.ground import GEOD, PLACES, assert_agrees_with_pyproj
-from support.painted import paint, search, write_raster
+from support.painted import PaintRuntime, paint, search, write_raster
 
 SHIPS = [(80 + 120 * i, 90 + 50 * i, 90, 24, i * np.pi / 6 - np.pi / 2) for i in range(6)]
 PIXELS = paint(800, 450, SHIPS)
@@ -93,7 +94,7 @@ def test_control_points_locate_like_the_transform_they_sample(painted, tmp_path)
     assert_agrees_with_pyproj(answer, crs, transform)
 
 
-def test_rpcs_locate_at_their_own_height(painted, tmp_path):
+def test_rpcs_locate_at_their_own_height_or_the_one_given(painted, tmp_path):
     def terms(**named):
         return [named.get(name, 0.0) for name in ["one", "long", "lat", "height", *"x" * 16]]
 
@@ -113,11 +114,19 @@ def test_rpcs_locate_at_their_own_height(painted, tmp_path):
         samp_num_coeff=terms(long=1, height=0.2),
         samp_den_coeff=terms(one=1),
     )
-    answer = search(painted, write_raster(tmp_path / "rpc.tif", PIXELS, rpcs=rpcs))
+    path = write_raster(tmp_path / "rpc.tif", PIXELS, rpcs=rpcs)
+    answer = search(painted, path)
     crs, transform = PLACES["degrees"]
     # RPCs count from the centre of the first pixel.
     assert_agrees_with_pyproj(answer, crs, transform @ Affine.translation(-0.5, -0.5))
     assert "approximate" in answer["metadata"]["warnings"][0]
+
+    # 250 m higher, these RPCs show the same ground 100 pixels to the right.
+    higher = transform @ Affine.translation(-100.5, -0.5)
+    west_half = (*(higher @ (0, 450)), *(higher @ (380, 0)))
+    answer = search(painted, path, height=2250, bbox=west_half)
+    assert_agrees_with_pyproj(answer, crs, higher)
+    assert len(answer["features"]) == 3
 
 
 def test_an_image_with_no_location_answers_in_pixels(painted, tmp_path):
@@ -158,3 +167,25 @@ def test_imagery_that_is_too_coarse_is_refused_unless_scale_is_set(painted, tmp_
     with pytest.raises(OptionError, match="too coarse"):
         search(painted, path)
     assert len(search(painted, path, scale=1)["features"]) == len(SHIPS)
+
+
+def test_the_answer_names_the_classes_that_are_too_small_to_see(tmp_path):
+    runtime = PaintRuntime()
+    runtime.card = runtime.card.model_copy(update={"classes": ("ship", "small-vehicle")})
+    path = write_raster(tmp_path / "a.tif", PIXELS)
+    with Batcher(runtime) as batcher:
+        coarse, ships, fine, shrunk = (
+            search(batcher, path, **options)["metadata"]
+            for options in (
+                {"gsd": 3},
+                {"gsd": 3, "classes": "ship"},
+                {"gsd": 0.3},
+                {"gsd": 0.3, "scale": 0.1},
+            )
+        )
+        runtime.card = runtime.card.model_copy(update={"class_lengths_m": {"ship": 8}})
+        with pytest.raises(OptionError, match="too coarse"):
+            search(batcher, path, gsd=3)
+    assert coarse["unseen_classes"] == shrunk["unseen_classes"] == ["small-vehicle"]
+    assert "small-vehicle" in coarse["warnings"][0]
+    assert ships["unseen_classes"] == fine["unseen_classes"] == fine["warnings"] == []

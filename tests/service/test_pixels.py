@@ -135,6 +135,20 @@ def test_a_scene_of_nodata_alone_is_empty(painted, tmp_path):
     assert (answer["features"], answer["metadata"]["tiles"]) == ([], 0)
 
 
+def test_vendors_metadata_gives_the_band_order(tmp_path):
+    eight = np.dstack([INFRARED, RGB[..., 2], RGB[..., 1], INFRARED, RGB[..., 0], *[INFRARED] * 3])
+    four = np.dstack([RGB[..., ::-1], INFRARED])
+    for name, pixels in (("maxar 8", eight), ("maxar 4", four), ("wavelengths", eight)):
+        path = write_raster(tmp_path / f"{name}.tif", pixels.astype(np.uint16))
+        with rasterio.open(path, "r+") as dataset:
+            if name == "wavelengths":
+                for band, length in enumerate([427, 478, 546, 608, 659, 724, 833, 949], start=1):
+                    dataset.update_tags(band, "IMAGERY", CENTRAL_WAVELENGTH_UM=length / 1000)
+            else:
+                dataset.update_tags(TIFFTAG_COPYRIGHT="(C) COPYRIGHT 2016 DigitalGlobe, Inc.")
+        np.testing.assert_array_equal(pixels_of(path, rescale=(0, 255)), RGB)
+
+
 def test_untagged_bands_are_asked_for(tmp_path):
     path = write_raster(tmp_path / "a.tif", np.dstack([RGB[..., ::-1], INFRARED]).astype(np.uint16))
     with pytest.raises(OptionError, match="set bands"):

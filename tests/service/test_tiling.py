@@ -4,10 +4,21 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
+import rasterio
 import shapely
 from PIL import Image
 
+from skewbox.export.runtimes.base import TileResult
+from skewbox.model.detections import Detections
 from skewbox.service.scene.batcher import Batcher
+from skewbox.service.scene.colours import ColourReader
+from skewbox.service.scene.merging import Sightings, merge
+from skewbox.service.scene.options import DetectOptions
+from skewbox.service.scene.pipeline import conclude
+from skewbox.service.scene.plan import open_plan
+from skewbox.service.scene.raster import Source
+from skewbox.service.scene.search import BlockResult, Search
+from skewbox.service.scene.supply import Supply
 from skewbox.service.scene.tiling import plan_spans
 from support.geometry import feature_boxes, matched_share
 from support.painted import PaintRuntime, paint, search, write_raster
@@ -138,3 +149,87 @@ def test_scale_never_changes_the_units(painted, tmp_path, scale):
     assert answer["metadata"]["scale"] == scale
     centres = np.sort(feature_boxes(answer)[:, :2], axis=0)
     np.testing.assert_allclose(centres, np.array(ships)[:, :2], atol=1.5)
+
+
+class ShortSighted(PaintRuntime):
+    """Like a trained model, it cannot find what is far larger than its training crops."""
+
+    def detect(self, tiles):
+        results = super().detect(tiles)
+        return [TileResult(r.detections[r.detections.boxes[:, 2] < 380], False) for r in results]
+
+
+@pytest.mark.parametrize(
+    ("ship", "gsd"), [((1500, 1400, 1300, 190, 0.6), None), ((1700, 1500, 3000, 420, 0.5), 0.1)]
+)
+def test_a_coarser_pass_finds_an_object_that_is_too_large_for_the_model(tmp_path, ship, gsd):
+    boats = [(100 + 90 * i, 60, 60, 20, i) for i in range(30)]
+    with Batcher(ShortSighted()) as batcher:
+        assert_finds_exactly(batcher, tmp_path, (3400, 3000), [ship, *boats], gsd=gsd)
+
+
+def test_a_coarser_pass_adds_no_object_of_an_impossible_size(tmp_path):
+    path = write_raster(tmp_path / "a.tif", paint(1000, 1000, planes=[(500, 500, 700, 600, 0)]))
+    with Batcher(ShortSighted()) as batcher:
+        counts = [search(batcher, path, gsd=gsd)["metadata"]["counts"] for gsd in (0.1, 0.9)]
+    assert counts == [{"plane": 1}, {}]
+
+
+def test_blocks_give_the_same_results_in_any_order_and_through_storage(painted, tmp_path):
+    ships = [(x, 900 + x // 9, 90 + x // 20, 70, x) for x in range(400, 9000, 700)]
+    source = Source(write_raster(tmp_path / "a.tif", paint(9203, 2501, ships)), "a.tif")
+    card, options = painted.runtime.card, DetectOptions(gsd=0.2, scale=0.9)
+    with open_plan(source, card, options) as plan:
+        indices = range(len(plan.blocks))
+        together = [result.to_bytes() for result in Search(plan, painted).blocks(indices)]
+    assert {block.level for block in plan.blocks} == {0, 1, 2}
+    with open_plan(source, card, plan.options) as again:
+        apart = [next(Search(again, painted).blocks([i])).to_bytes() for i in reversed(indices)]
+        answer = conclude(again, [*map(BlockResult.from_bytes, together)], painted.runtime, 0)
+    assert (again.digest, apart[::-1]) == (plan.digest, together)
+    assert answer.metadata.counts == {"ship": len(ships)}
+    assert matched_share(ships, answer.features.detections.boxes, 0.85) == 1
+
+
+def test_every_pass_shares_one_reading_of_the_file(painted, tmp_path, monkeypatch):
+    read, windows = ColourReader.read, []
+    monkeypatch.setattr(ColourReader, "read", lambda *a: windows.append(a[1]) or read(*a))
+    search(painted, write_raster(tmp_path / "a.tif", paint(2500, 2500)), gsd=0.15)
+    assert sum(window.width * window.height for window in windows) < 1.3 * 2500**2
+
+
+def test_a_coarse_block_is_the_scene_averaged(painted, tmp_path):
+    pixels = np.random.default_rng(0).integers(0, 256, (1503, 2710, 3), np.uint8)
+    source = Source(write_raster(tmp_path / "a.tif", pixels), "a.tif")
+    with open_plan(source, painted.runtime.card, DetectOptions()) as plan:
+        coarse = Supply(plan).read(len(plan.blocks) - 1)
+    np.testing.assert_array_equal(coarse, Image.fromarray(pixels[:1500, :2708]).reduce(4))
+
+
+def test_a_model_with_one_tile_size_still_spreads_out_a_crowd(tmp_path):
+    runtime = PaintRuntime(cap=600)
+    runtime.card = runtime.card.model_copy(update={"tile_sides": (1024,)})
+    with Batcher(runtime) as batcher:
+        metadata = assert_finds_exactly(batcher, tmp_path, (1024, 1024), CAR_PARK)["metadata"]
+    assert metadata["warnings"] == []
+
+
+@pytest.mark.parametrize(("dtype", "haze"), [("uint8", 0), ("uint16", 200)])
+def test_a_sparse_file_costs_only_what_it_stores(painted, tmp_path, dtype, haze):
+    shape = {"width": 100_000, "height": 100_000, "count": 3, "dtype": dtype}
+    with rasterio.open(tmp_path / "a.tif", "w", **shape, tiled=True, sparse_ok=True) as dataset:
+        patch = paint(700, 700, [(300, 400, 120, 30, 1)]).astype(dtype) + haze
+        dataset.write(np.moveaxis(patch, 2, 0), window=((63_000, 63_700), (97_100, 97_800)))
+    answer = search(painted, tmp_path / "a.tif")
+    assert matched_share([(97_400, 63_400, 120, 30, 1)], feature_boxes(answer), 0.9) == 1
+    assert (len(answer["features"]), answer["metadata"]["tiles"] < 9) == (1, True)
+
+
+def test_a_million_boxes_merge_to_one_an_object():
+    x, y = np.mgrid[:707, :708].reshape(2, -1) * 20.0
+    cars = np.column_stack([x, y, np.full((len(x), 3), (14, 7, 0.4))])
+    scores = np.random.default_rng(0).uniform(0.5, 1, 2 * len(x))
+    twice = Detections(np.vstack([cars, cars + 0.05]), scores, np.zeros(2 * len(x), int))
+    sightings = Sightings(twice, np.full((len(twice), 4), np.nan))
+    merged = merge([sightings], min_score=0.3, max_iou=0.2)
+    np.testing.assert_array_equal(merged.scores, np.sort(scores.reshape(2, -1).max(axis=0))[::-1])
