@@ -22,6 +22,7 @@ from skewbox.service.api.answers import (
     choose_batcher,
     file_headers,
 )
+from skewbox.service.api.memory import Trimmer
 from skewbox.service.api.quota import Quota, Share
 from skewbox.service.api.turns import Traffic, Turn
 from skewbox.service.api.uploads import receive
@@ -64,7 +65,7 @@ def detect_router(
     settings: Settings, batchers: Mapping[str, Batcher], uploads: Path, quota: Quota | None = None
 ) -> APIRouter:
     """Pass a `quota` to share it with other routes."""
-    router, traffic = APIRouter(), Traffic(settings)
+    router, traffic, memory = APIRouter(), Traffic(settings), Trimmer()
     disk = quota or Quota(settings.max_temporary_bytes, uploads)
     # Searches have threads of their own, so that they never hold up uploads and responses.
     threads = CapacityLimiter(settings.max_requests)
@@ -106,6 +107,7 @@ def detect_router(
             write = partial(write_answer, answer, query.format, folder)
             return FileStream(write, headers, resources.pop_all())
         finally:
+            memory.trim_soon()
             with CancelScope(shield=True):
                 await to_thread.run_sync(resources.close)
 

@@ -127,7 +127,7 @@ def with_random_access(dataset: Raster, source: Source, stack: ExitStack) -> Ras
     """Decodes each row once, where the rows that windows share would not stay in GDAL's cache."""
     rows = dataset.height if dataset.driver in SEQUENTIAL else min(dataset.height, _WINDOW_ROWS)
     in_rows = dataset.block_shapes[0][1] == dataset.width and dataset.driver != "VRT"
-    if in_rows and decoded_bytes(dataset, (rows, dataset.width)) >= _CACHE_BYTES / 4:
+    if in_rows and decoded_bytes(dataset, (rows, dataset.width)) > _CACHE_BYTES / 4:
         with naming_a_full_disk():
             folder = tempfile.TemporaryDirectory(dir=source.scratch, prefix="skewbox-")
         path = Path(stack.enter_context(folder)).absolute()

@@ -137,7 +137,8 @@ class _Container(FileContainer):
 
 # `rasterio.open(opener=...)` would add and remove a GDAL file system for every file, in a table
 # that other threads read without a lock. One is registered for the life of the process instead.
-_vsiopener._OPENER_REGISTRY.set(_REGISTRY := {})
+_REGISTRY: dict[Any, Any] = {}
+_vsiopener._OPENER_REGISTRY.set(_REGISTRY)
 _OPEN_FILES: dict[Any, Any] = {}
 _REGISTRATION = _vsiopener._opener_registration("image", _Container())
 _PREFIX = _REGISTRATION.__enter__().removesuffix("image")

@@ -1,0 +1,20 @@
+"""Gives freed memory back. glibc keeps each thread's peak, so a busy server would seem to leak."""
+
+import asyncio
+import ctypes
+import platform
+import time
+
+_SECONDS_BETWEEN = 2
+
+
+class Trimmer:
+    def __init__(self) -> None:
+        self._trim = ctypes.CDLL(None).malloc_trim if platform.libc_ver()[0] == "glibc" else None
+        self._next = 0.0
+
+    def trim_soon(self) -> None:
+        """Called from the event loop. No request waits for it."""
+        if self._trim is not None and time.monotonic() >= self._next:
+            self._next = time.monotonic() + _SECONDS_BETWEEN
+            asyncio.get_running_loop().run_in_executor(None, self._trim, ctypes.c_size_t(0))
