@@ -1,6 +1,5 @@
 """The application, built from the collaborators that it is handed."""
 
-from collections.abc import Mapping
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -9,18 +8,24 @@ from fastapi import Depends, FastAPI, HTTPException
 
 from skewbox.service.api.access import Gate
 from skewbox.service.api.detect import detect_router
-from skewbox.service.api.problems import answer_with_problems
-from skewbox.service.scene.batcher import Batcher
+from skewbox.service.api.jobs import jobs_router
+from skewbox.service.api.problems import answer_with_problems, problem
+from skewbox.service.api.quota import Quota
+from skewbox.service.jobs.errors import ConflictError
+from skewbox.service.jobs.runner import Runner
 from skewbox.service.settings import Settings
 
 
-def create_app(settings: Settings, batchers: Mapping[str, Batcher], uploads: Path) -> FastAPI:
-    """`batchers` holds each served model by name, with the default first."""
+def create_app(settings: Settings, runner: Runner, uploads: Path) -> FastAPI:
+    batchers = {name: served.batcher for name, served in runner.models.served.items()}
+    quota = Quota(settings.max_temporary_bytes, uploads)
     # FastAPI's own documentation pages would load scripts from a third party.
     app = FastAPI(title="skewbox", version=version("skewbox"), docs_url=None, redoc_url=None)
     guarded = [Depends(Gate(settings))]
     answer_with_problems(app)
-    app.include_router(detect_router(settings, batchers, uploads), dependencies=guarded)
+    app.add_exception_handler(ConflictError, lambda request, error: problem(409, str(error)))
+    app.include_router(detect_router(settings, batchers, uploads, quota), dependencies=guarded)
+    app.include_router(jobs_router(runner, uploads, quota), dependencies=guarded)
 
     @app.get("/healthz")
     async def alive() -> dict[str, str]:

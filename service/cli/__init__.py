@@ -6,9 +6,23 @@ import sys
 import typer
 
 from skewbox.model.errors import SkewboxError
-from skewbox.service.cli import check, detect, evaluate, export, serve, train
+from skewbox.service.cli import (
+    check,
+    detect,
+    evaluate,
+    export,
+    import_weights,
+    serve,
+    train,
+    worker,
+)
 
-_TRAIN_EXTRA = {"torch", "torchvision", "timm", "safetensors", "onnx", "onnxscript", "cv2"}
+# By the module that is missing.
+_EXTRAS = {
+    **dict.fromkeys(["torch", "torchvision", "timm", "safetensors"], "train"),
+    **dict.fromkeys(["onnx", "onnxscript", "cv2"], "train"),
+    **dict.fromkeys(["dask", "distributed"], "cluster"),
+}
 
 app = typer.Typer(
     help="Finds ships, aircraft and more in satellite scenes, as oriented boxes in GeoJSON.",
@@ -21,8 +35,10 @@ app.command("serve")(serve.command)
 app.command("detect")(detect.command)
 app.command("train")(train.command)
 app.command("eval")(evaluate.command)
+app.command("import")(import_weights.command)
 app.command("export")(export.command)
 app.command("check")(check.command)
+app.command("worker")(worker.command)
 
 
 def main() -> None:
@@ -34,8 +50,8 @@ def main() -> None:
     except (SkewboxError, OSError) as error:
         sys.exit(f"skewbox: {error}")
     except ModuleNotFoundError as error:
-        if (error.name or "").partition(".")[0] not in _TRAIN_EXTRA:
+        if (extra := _EXTRAS.get((error.name or "").partition(".")[0])) is None:
             raise
         sys.exit(
-            f"skewbox: this needs {error.name}; install the train extra: pip install '.[train]'"
+            f"skewbox: this needs {error.name}; install the {extra} extra: pip install '.[{extra}]'"
         )

@@ -1,30 +1,14 @@
 """`skewbox detect`."""
 
-import sys
-from collections import Counter
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
-from skewbox.model.errors import SkewboxError
-from skewbox.model.files import replacing
-from skewbox.service.cli.shared import (
-    Backend,
-    Model,
-    Precision,
-    chosen_runtime,
-    messages,
-    progress_bar,
-)
+from skewbox.service.cli.shared import Backend, Model, Precision, chosen_runtime
 from skewbox.service.scene.errors import OptionError
+from skewbox.service.scene.formats import FORMATS
 from skewbox.service.scene.options import DetectOptions
-
-if TYPE_CHECKING:
-    from skewbox.service.scene.pipeline import Answer
-
-_SUFFIXES = (".geojson", ".json")
 
 
 def _option(name: str) -> Any:
@@ -32,10 +16,10 @@ def _option(name: str) -> Any:
 
 
 def command(
-    images: Annotated[list[Path], Argument(help="Image files")],
+    images: Annotated[list[str], Argument(help="Files, folders, globs or URLs")],
     output: Annotated[
         str | None,
-        Option("--output", "-o", help="A .geojson file, or a folder for one such file an image"),
+        Option("--output", "-o", help="A file such as ships.gpkg, or a folder for a file an image"),
     ] = None,
     model: Model = None,
     backend: Backend = None,
@@ -46,16 +30,41 @@ def command(
     rescale: Annotated[str | None, _option("rescale")] = None,
     gsd: Annotated[float | None, _option("gsd")] = None,
     scale: Annotated[float | None, _option("scale")] = None,
+    bbox: Annotated[str | None, _option("bbox")] = None,
+    aoi: Annotated[Path | None, Option(help="A GeoJSON file of polygons to search")] = None,
+    height: Annotated[float | None, _option("height")] = None,
     crs: Annotated[str | None, _option("crs")] = None,
-    output_format: Annotated[str, _option("format")] = "geojson",
+    output_format: Annotated[
+        str | None,
+        Option("--format", help=f"{', '.join(FORMATS)}. Default: by -o's suffix, or geojson"),
+    ] = None,
+    mosaic: Annotated[
+        bool, Option("--mosaic", help="The images are parts of one picture: count each object once")
+    ] = False,
+    preview: Annotated[
+        Path | None, Option(help="Also draw one image with its boxes, as .jpg, .png or .webp")
+    ] = None,
 ) -> None:
     """Find the objects in images, without a server.
 
-    Example: skewbox detect scene.tif --classes ship -o ships.geojson
+    With -o FOLDER, a second run skips the images that are already done.
+
+    \b
+    Examples:
+      skewbox detect scene.tif --classes ship -o ships.geojson --preview ships.jpg
+      skewbox detect https://example.com/cog.tif --bbox 4.0,51.9,4.1,52.0 -o port.gpkg
+      skewbox detect scenes/ -o results/ --format csv
+      skewbox detect 's3://bucket/tiles/*.tif' --mosaic -o city.parquet
     """
+    from skewbox.model.card import model_digest
+    from skewbox.service.cli.batch import Batch
+    from skewbox.service.cli.outputs import choose_format, plan_outputs
+    from skewbox.service.cli.receipts import Receipts
+    from skewbox.service.jobs.expansion import expand
     from skewbox.service.scene.batcher import Batcher
-    from skewbox.service.scene.pipeline import check_options, detect
-    from skewbox.service.scene.raster import Source
+    from skewbox.service.scene.plan import check_options
+    from skewbox.service.scene.sources.roots import operator_source
+    from skewbox.service.settings import Settings
 
     options = DetectOptions.parse(
         min_score=min_score,
@@ -64,62 +73,23 @@ def command(
         rescale=rescale,
         gsd=gsd,
         scale=scale,
+        bbox=bbox,
+        aoi=aoi and aoi.read_text("utf-8-sig", errors="replace"),
+        height=height,
         crs=crs,
-        format=output_format,
+        format=choose_format(output, output_format),
     )
-    targets = _targets(images, output)
+    if not all(images):
+        raise OptionError("an image's name is empty")
+    found = expand(images, operator_source, None)
+    outputs = plan_outputs(found, output, options.format, mosaic=mosaic, preview=preview)
     runtime = chosen_runtime(model, backend, precision)
     check_options(options, runtime.card)
-    failed = False
+    receipts = None
+    if outputs.folder and not (mosaic or preview):
+        settings = Settings.load(model=model and [model])
+        recipe = model_digest(settings.models[0]), runtime.precision, options.model_dump_json()
+        receipts = Receipts(settings.data_dir, outputs.folder, recipe)
     with Batcher(runtime) as batcher:
-        for image, target in zip(images, targets, strict=True):
-            try:
-                with progress_bar() as show:
-                    answer = detect(
-                        Source(image, str(image)), batcher, options, partial(show, image.name)
-                    )
-            except SkewboxError as error:
-                messages.print(f"skewbox: {error}")
-                failed = True
-            else:
-                _write(answer, target)
-                _summarise(answer, image)
-    raise Exit(int(failed))
-
-
-def _targets(images: list[Path], output: str | None) -> list[Path | None]:
-    """Where each image's answer goes. None is standard output."""
-    if output is None or (output.lower().endswith(_SUFFIXES) and not Path(output).is_dir()):
-        if len(images) > 1:
-            raise OptionError("several images need a folder for their answers: add -o FOLDER")
-        return [None if output is None else Path(output)]
-    folder = Path(output)
-    if folder.suffix and not folder.is_dir() and not output.endswith("/"):
-        raise OptionError(f"-o {output}: name a .geojson file, or end a folder's name with /")
-    names = [f"{image.stem}.geojson" for image in images]
-    name, count = Counter(map(str.casefold, names)).most_common(1)[0]
-    if count > 1:
-        raise OptionError(
-            f"{count} images would be written to {folder / name}; run them separately"
-        )
-    return [folder / name for name in names]
-
-
-def _write(answer: "Answer", target: Path | None) -> None:
-    from skewbox.service.scene.geojson import write_geojson
-
-    if target is None:
-        sys.stdout.buffer.writelines(write_geojson(answer))
-        sys.stdout.flush()
-        return
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(target) as path, path.open("wb") as file:
-        file.writelines(write_geojson(answer))
-
-
-def _summarise(answer: "Answer", image: Path) -> None:
-    metadata = answer.metadata
-    counts = ", ".join(f"{count} {name}" for name, count in metadata.counts.items())
-    messages.print(f"{image}: {counts or 'nothing found'}")
-    for warning in metadata.warnings:
-        messages.print(f"{image}: warning: {warning}")
+        succeeded = Batch(batcher, options, outputs, receipts, mosaic=mosaic).run(found)
+    raise Exit(int(not succeeded))

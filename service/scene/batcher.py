@@ -1,5 +1,6 @@
 """Runs the tiles of every request in flight through one model."""
 
+import copy
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -13,10 +14,15 @@ from skewbox.model.boxes import Pixels
 from skewbox.model.errors import DeviceLostError
 
 _Job = tuple[Pixels, Future[TileResult]]
+# However busy the foreground is, the background gets one batch in this many.
+_BACKGROUND_TURN = 8
 
 
 class Batcher:
-    """First come, first served. Its threads run while it is entered as a context."""
+    """First come, first served. Its threads run while it is entered as a context.
+
+    `background` is the same batcher with a queue of its own, which gives way to this one's.
+    """
 
     def __init__(
         self,
@@ -29,35 +35,38 @@ class Batcher:
         self._waiting: deque[_Job] = deque()
         self._room = threading.Semaphore(self.depth)
         self._changed = threading.Condition()
-        self._open = False
+        self._open = threading.Event()
+        self._turns = 0
         self._threads = [
             threading.Thread(target=self._serve, name=f"stream-{i}", daemon=True)
             for i in range(runtime.streams)
         ]
+        self.background = copy.copy(self)
+        self.background._waiting, self.background._room = deque(), threading.Semaphore(self.depth)
 
     def __enter__(self) -> Self:
-        self._open = True
+        self._open.set()
         for thread in self._threads:
             thread.start()
         return self
 
     def __exit__(self, *exception: object) -> None:
         with self._changed:
-            self._open = False
+            self._open.clear()
             self._changed.notify_all()
         for thread in self._threads:
             thread.join()
 
     @property
     def running(self) -> bool:
-        return self._open and all(thread.is_alive() for thread in self._threads)
+        return self._open.is_set() and all(thread.is_alive() for thread in self._threads)
 
     def submit(self, tile: Pixels) -> Future[TileResult]:
         """Blocks while the queue is full. A cancelled future's tile is skipped."""
         future: Future[TileResult] = Future()
         self._room.acquire()
         with self._changed:
-            if not self._open:
+            if not self._open.is_set():
                 self._room.release()
                 raise RuntimeError("the batcher is not running")
             self._waiting.append((tile, future))
@@ -83,12 +92,20 @@ class Batcher:
     def _take(self) -> list[_Job]:
         """The oldest tile and those of its shape right behind it; nothing once closed and empty."""
         with self._changed:
-            self._changed.wait_for(lambda: self._waiting or not self._open)
-            if not self._waiting:
+            queues = [self, self.background]
+            self._changed.wait_for(
+                lambda: any(queue._waiting for queue in queues) or not self._open.is_set()
+            )
+            self._turns += 1
+            if self._turns % _BACKGROUND_TURN == 0:
+                queues.reverse()
+            queue = next((queue for queue in queues if queue._waiting), None)
+            if queue is None:
                 return []
-            batch = [self._waiting.popleft()]
+            waiting = queue._waiting
+            batch = [waiting.popleft()]
             shape, size = batch[0][0].shape, self.runtime.batch_size
-            while len(batch) < size and self._waiting and self._waiting[0][0].shape == shape:
-                batch.append(self._waiting.popleft())
-        self._room.release(len(batch))
+            while len(batch) < size and waiting and waiting[0][0].shape == shape:
+                batch.append(waiting.popleft())
+        queue._room.release(len(batch))
         return batch

@@ -1,0 +1,1 @@
+"""Batches that outlive the server: their store, their runner, and Dask workers."""

@@ -1,0 +1,108 @@
+"""What is stored about a job and each of its inputs."""
+
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Literal
+
+from pydantic import BaseModel, Field
+
+from skewbox.model.config import Precision
+from skewbox.service.scene.options import DetectOptions
+
+Status = Literal["accepted", "running", "successful", "failed", "dismissed"]
+FINISHED = ("successful", "failed")
+
+
+def now() -> datetime:
+    return datetime.now(UTC)
+
+
+class Order(BaseModel):
+    """What was asked for. It never changes."""
+
+    options: DetectOptions
+    mosaic: bool = False
+    model: str
+    model_folder: str
+    model_digest: str
+    # Of the server that took the job.
+    roots: list[str] = []
+    uploaded: bool = False
+
+
+class Note(BaseModel):
+    """A warning that some inputs share."""
+
+    first: str
+    count: int = 0
+
+
+class State(BaseModel):
+    """Small, however many inputs there are."""
+
+    status: Status = "accepted"
+    message: str | None = None
+    created: datetime = Field(default_factory=now)
+    started: datetime | None = None
+    updated: datetime = Field(default_factory=now)
+    finished: datetime | None = None
+    model: str
+    # Fixed before the first tile runs. Until then, None leaves it to the workers.
+    precision: Precision | None
+    # Tells a repeated request from another one with the same Idempotency-Key.
+    request_digest: str = ""
+    upload_bytes: int = 0
+
+    total: int = 0
+    successful: int = 0
+    failed: int = 0
+    skipped: int = 0
+    # Inputs' worth of work done, parts of inputs included.
+    done: float = 0
+    seconds_left: float | None = None
+    counts: dict[str, int] = {}
+    # That of the located inputs, and how many have no location.
+    crs: str | None = None
+    unlocated: int = 0
+    backends: list[str] = []
+    notes: dict[str, Note] = {}
+    warnings: list[str] = []
+
+
+class InputStatus(BaseModel):
+    index: int
+    name: str
+    status: Status = "accepted"
+    progress: int = 0
+    count: int | None = None
+    counts: dict[str, int] = {}
+    error: str | None = None
+    warnings: list[str] = []
+
+
+class Skipped(BaseModel):
+    name: str
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """An input. An upload's address is relative to its job's folder, which may be moved."""
+
+    index: int
+    name: str
+    address: str
+    sidecars: tuple[tuple[str, str], ...] = ()
+
+    def failed(self, reason: str) -> InputStatus:
+        return InputStatus(
+            index=self.index, name=self.name, status="failed", progress=100, error=reason
+        )
+
+
+@dataclass
+class Inputs:
+    entries: list[Entry]
+    skipped: list[Skipped] = field(default_factory=list)
+    # Why some of the entries have failed already.
+    errors: dict[int, str] = field(default_factory=dict)
