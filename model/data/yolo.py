@@ -37,6 +37,9 @@ def yolo_layout(path: Path, settings: Mapping[str, Any]) -> Layout:
             raise DataError(f"{path}: {split} names {listed[found.index(None)]}, which is missing")
         if images := [image for place in found if place for image in _images(place)]:
             splits[split] = _readers(images, names)
+    # Ultralytics insists on a val, so people who have none name the training images again.
+    if "train" in splits and splits["train"].keys() == splits.get("val", {}).keys():
+        del splits["val"]
     if not splits:
         raise DataError(f"{path} names no images that exist; check its path, train and val")
     return Layout("YOLO-OBB", splits, "add {stem}.txt to labels/, beside images/")

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
 from shapely import Geometry
 
 from skewbox.model.data.labels import Dropped, LabelFile, class_key
@@ -106,7 +107,7 @@ def _fit(labels: LabelFile, frame: Frame) -> LabelFile:
         area = polygons_of(labels.area & frame.outline)
         return labels.within(area, "outside the labelled area")
     centres = labels.boxes[:, :2]
-    outside = ((centres < 0) | (centres > frame.size)).any(axis=1)
+    outside = np.logical_or(*((centres < 0) | (centres > frame.size)).T)
     if outside.any():
         outside[outside] = [not own.intersects(frame.outline) for own in labels.polygons[outside]]
     return labels.without(outside, "outside the image")

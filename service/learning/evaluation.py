@@ -17,11 +17,14 @@ from skewbox.model.detections import Detections
 from skewbox.model.errors import DataError
 from skewbox.model.scoring import Ranking, best_threshold, rank_by_class
 from skewbox.service.learning.datasets import Sample, Split
+from skewbox.service.learning.ground import open_ground, with_short_edges
 from skewbox.service.scene.batcher import Batcher
 from skewbox.service.scene.options import DetectOptions
 from skewbox.service.scene.pipeline import detect
 from skewbox.service.scene.raster import Source
 from skewbox.service.scene.search import OnProgress
+
+_AOI_MARGIN = 8
 
 
 class Scores(Accuracy):
@@ -61,11 +64,11 @@ def check_scorable(split: Split, classes: tuple[str, ...]) -> None:
 
 
 def predict(runtime: Runtime, split: Split, on_progress: OnProgress) -> list[Found]:
-    options = DetectOptions(min_score=SCORE_FLOOR, crs="pixel")
     found = []
     with Batcher(runtime) as batcher:
 
         def search(sample: Sample) -> Found:
+            options = DetectOptions(min_score=SCORE_FLOOR, crs="pixel", aoi=_aoi(sample))
             features = detect(Source(sample.path, str(sample.path)), batcher, options).features
             return Found(features.detections, features.outlines)
 
@@ -115,6 +118,17 @@ def with_evaluation(card: ModelCard, evaluation: Evaluation) -> ModelCard:
     if old is None or (old.data, old.images) != (new.data, new.images):
         raise DataError("record the fp32 accuracy on the same data first")
     return card.model_copy(update={"fp16_accuracy": new})
+
+
+def _aoi(sample: Sample) -> str | None:
+    """A small labelled part of a large scene should not cost a search of all of it."""
+    if sample.labels.area is None:
+        return None
+    area = sample.area.buffer(_AOI_MARGIN, join_style="mitre")
+    if sample.frame.footprint is not None:
+        with open_ground(sample.path) as ground:
+            area = shapely.transform(with_short_edges(area), ground.from_pixels)
+    return shapely.to_geojson(area)
 
 
 def _comparable(sample: Sample, found: Found, classes: Sequence[str]) -> tuple[Detections, Objects]:

@@ -78,6 +78,8 @@ def _yolo(paths: list[Path]) -> Layout | None:
 def _part_of_yolo(data: Path) -> Layout | None:
     """For a folder such as `images/val`, below the one that has the `data.yaml`."""
     inside = data.resolve()
+    if "images" not in inside.parts[-2:] and not (inside / "labels").is_dir():
+        return None
     layout = _yolo([p / "data.yaml" for p in inside.parents[:2] if (p / "data.yaml").is_file()][:1])
     if layout is None:
         return None

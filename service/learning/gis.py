@@ -50,10 +50,13 @@ def gis_layout(
             image for image in images if split in (UNSPLIT, folder.split_of(image))
         ]
         tree, used = shapely.STRtree(drawing.shapes), np.zeros(len(drawing.shapes), bool)
+        area_tree = shapely.STRtree(drawing.areas)
         for image in served:
             places = touching(tree, footprints[image])
             used[places] = True
-            areas[image] += drawing.areas
+            if drawing.areas:
+                near = area_tree.geometries[touching(area_tree, footprints[image])]
+                areas[image] += near.tolist() or [shapely.Polygon()]
             if len(places) or layer.path in owners:
                 chosen[image].append((drawing, places.tolist()))
         if len(used) and not used.any():

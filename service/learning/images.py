@@ -73,8 +73,8 @@ class ImagePart:
             pixel_size = np.divide([scene.width, scene.height], self._size)
             for row in range(0, self.height, _ROWS_AT_A_TIME):
                 top, height = self.top + row, min(_ROWS_AT_A_TIME, self.height - row)
-                window = np.array([[self.left, top], [self.width, height]]) * pixel_size
-                strip = scene.read(*window.ravel(), shape=(height, self.width))
+                (x, y), (w, h) = np.array([[self.left, top], [self.width, height]]) * pixel_size
+                strip = scene.read(x, y, w, h, shape=(height, self.width))
                 if not is_whole:
                     shift = Affine.translation(self.left, top)
                     strip[geometry_mask([self._area], strip.shape[:2], shift)] = 0

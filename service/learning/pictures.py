@@ -41,7 +41,7 @@ def _panel(sample: Sample, found: Found, card: ModelCard) -> Image.Image:
     scale = _SIDE / extent.max()
     width, height = np.maximum(np.round(extent * scale), 1).astype(int).tolist()
     with open_scene(Source(sample.path, str(sample.path))) as scene:
-        pixels = scene.read(*origin.tolist(), *extent.tolist(), shape=(height, width))
+        pixels = scene.read(origin[0], origin[1], extent[0], extent[1], shape=(height, width))
     picture = Image.fromarray(pixels)
     draw = ImageDraw.Draw(picture)
 

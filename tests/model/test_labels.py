@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from skewbox.model.data.dota import class_order, read_dota_folder, read_label_file
+from skewbox.model.data.dota import class_order, read_label_file
 from skewbox.model.errors import DataError
 
 CLEAN = "10 10 50 10 50 20 10 20 ship 0\n0 0 0 30 8 30 8 0 plane 1\n"
@@ -40,7 +40,7 @@ def test_an_empty_file_is_background(tmp_path):
 def test_a_box_of_no_width_is_dropped_and_named(tmp_path):
     labels = read(tmp_path, "5 5 9 9 9 9 5 5 ship 0\n" + CLEAN)
     assert labels.names == ["ship", "plane"]
-    assert labels.dropped == [f"{tmp_path / 'labels.txt'}:1"]
+    assert labels.dropped == [(f"{tmp_path / 'labels.txt'}:1", "with no area")]
 
 
 @pytest.mark.parametrize(
@@ -63,12 +63,10 @@ def test_another_encoding_is_named(tmp_path):
         read(tmp_path, CLEAN, "utf-16")
 
 
-def test_an_image_without_a_label_file_is_not_taken_for_background(tmp_path):
-    (tmp_path / "images").mkdir()
-    (tmp_path / "labelTxt").mkdir()
-    (tmp_path / "images" / "a.PNG").touch()
-    with pytest.raises(DataError, match=r"a\.PNG has no labels"):
-        read_dota_folder(tmp_path)
+def test_classes_match_however_their_words_are_joined(tmp_path):
+    labels = read(tmp_path, CLEAN.replace("ship", "Storage_Tank"))
+    assert labels.objects(["storage tank", "plane"]).labels.tolist() == [0, 1]
+    assert labels.objects(["Storage_Tank", "storage-tank"]).labels.tolist() == [0]
 
 
 def test_classes_keep_dotas_order():

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from skewbox.model.card import BUNDLED_MODEL, read_card
+from skewbox.export.onnx_export import export_onnx
+from skewbox.model.card import BUNDLED_MODEL, read_card, write_card
 from skewbox.model.config import PRESETS
 from skewbox.model.data.crops import Augmentation, CropSampler
 from skewbox.model.data.labelled import LabelledImage, Objects
@@ -22,9 +23,12 @@ from skewbox.model.training.depthwise import speed_up_depthwise_gradients
 from skewbox.model.training.losses import gaussian_distance
 from skewbox.model.training.recipe import RECIPES
 from skewbox.model.training.roi_targets import RoiSampling, sample_rois
+from skewbox.model.training.schedule import Choices, plan
 from skewbox.model.training.trainer import Trainer
-from skewbox.model.weights import copy_weights, load_detector
+from skewbox.model.weights import copy_weights, load_detector, save_weights
+from support.exported import assert_onnx_matches_torch
 from support.geometry import iou, matched_share, random_boxes
+from support.models import random_model
 from support.painted import PaintRuntime, paint
 
 
@@ -54,7 +58,7 @@ def painted_image(with_ships=True):
     )
 
 
-def trainer_for(preset, image, config=None, **recipe):
+def trainer_for(preset, image, config=None, mixed_precision="auto", **recipe):
     torch.manual_seed(0)
     config = PRESETS[preset].model_copy(update={"training_size": 128} | (config or {}))
     rois = RECIPES[preset].rois.model_copy(update={"count": 32})
@@ -62,7 +66,11 @@ def trainer_for(preset, image, config=None, **recipe):
     recipe = RECIPES[preset].model_copy(update=small | recipe)
     crops = CropSampler([image], size=128, augmentation=recipe.augmentation, seed=0)
     return Trainer(
-        detector=Detector(config=config, class_count=1), crops=crops, recipe=recipe, steps=150
+        detector=Detector(config=config, class_count=1),
+        crops=crops,
+        recipe=recipe,
+        steps=150,
+        mixed_precision=mixed_precision,
     )
 
 
@@ -193,8 +201,9 @@ def test_a_step_moves_both_stages_and_spares_the_stem(preset, coding, with_ships
     assert not any(name.startswith("backbone.stem") for name in moved)
 
 
-def test_a_restored_trainer_continues_exactly():
-    straight, resumed = trainer_for("nano", painted_image()), trainer_for("nano", painted_image())
+@pytest.mark.parametrize("precision", ["auto", "fp16"])
+def test_a_restored_trainer_continues_exactly(precision):
+    straight, resumed = (trainer_for("nano", painted_image(), None, precision) for _ in range(2))
     for _ in range(3):
         straight.advance()
     saved = io.BytesIO()
@@ -204,6 +213,71 @@ def test_a_restored_trainer_continues_exactly():
     torch.testing.assert_close(
         straight.state()["averaged"], resumed.state()["averaged"], rtol=0, atol=0
     )
+
+
+def test_float16_skips_a_step_that_overflows_and_otherwise_follows_float32():
+    full, half = (trainer_for("nano", painted_image(), None, kind) for kind in ("off", "fp16"))
+    start = copy.deepcopy(half.state())
+    half.restore(start | {"scaler": start["scaler"] | {"scale": 2.0**40}})
+    assert half.advance() == pytest.approx(full.advance(), rel=0.05)
+    assert half.state()["scaler"]["scale"] == 2.0**39
+    name = "box_head.second.weight"
+    assert torch.equal(half.state()["detector"][name], start["detector"][name])
+    half.restore(start)
+    half.advance()
+    assert not torch.equal(half.state()["detector"][name], start["detector"][name])
+
+
+@pytest.mark.parametrize(
+    ("preset", "choices", "crops", "fine_tuning", "processes", "expected"),
+    [
+        # DIOR-R gets the published schedule, with or without starting weights.
+        ("ad3i-r50", {}, 11_725, True, 1, (70_350, 2, 0.005, 500)),
+        ("ad3i-r50", {}, 11_725, False, 8, (17_588, 8, 0.02, 500)),
+        ("eupea-r50", {}, 12, False, 1, (1000, 2, 0.005, 100)),
+        ("nano", {}, 6000, False, 1, (15_000, 16, 0.002, 100)),
+        ("nano", {}, 75, True, 1, (400, 16, 0.001, 40)),
+        ("nano", {}, 4000, True, 4, (1414, 32, 0.001, 100)),
+        ("nano", {"epochs": 2, "batch_size": 4}, 40, False, 2, (20, 4, 0.002, 2)),
+        ("nano", {"steps": 7, "learning_rate": 0.1}, 40, True, 1, (7, 16, 0.1, 1)),
+    ],
+)
+def test_a_recipe_is_fitted_to_the_data(preset, choices, crops, fine_tuning, processes, expected):
+    sizes = {"crops_an_epoch": crops, "fine_tuning": fine_tuning, "processes": processes}
+    recipe = RECIPES[preset]
+    if preset == "nano":
+        recipe = recipe.model_copy(
+            update={"epochs": 40, "learning_rate": 0.002, "warmup_steps": 100}
+        )
+    recipe, steps = plan(recipe, Choices(**choices), **sizes)
+    assert (steps, recipe.batch_size, recipe.learning_rate, recipe.warmup_steps) == expected
+
+
+@pytest.mark.parametrize(
+    ("preset", "switches"),
+    [
+        ("orcnn-r50", {"proposal_coding": "upright"}),
+        ("eupea-r50", {"eupea": "distance", "dual_domain": "fas"}),
+        ("ad3i-r50", {"eupea": "correlation", "dual_domain": "sas"}),
+    ],
+)
+def test_each_ablation_trains_exports_and_matches_itself(preset, switches, tmp_path):
+    """Both full blocks are exported in test_onnx.py, and the last variant by torchrun's test."""
+    narrow = {"backbone": "resnet18", "channels": 16, "head_width": 32, "training_size": 128}
+    random_model(tmp_path, preset, **narrow, **switches)
+    trainer = trainer_for(preset, painted_image(), narrow | switches, learning_rate=1e-3)
+    detector = load_detector(tmp_path)
+    copy_weights(detector, ["ship"] * 15, trainer.detector, ["ship"])
+    before = copy.deepcopy(trainer.detector.pyramid.state_dict())
+    assert np.isfinite(trainer.advance())
+    after = trainer.averaged.pyramid.state_dict()
+    still = {n for n in before if "weight" in n and torch.equal(before[n], after[n])}
+    # No anchor or RoI of the coarsest level fits so small a crop.
+    assert still <= {"outputs.3.0.weight"}
+    save_weights(trainer.averaged, tmp_path)
+    write_card(read_card(tmp_path).model_copy(update={"classes": ("ship",)}), tmp_path)
+    export_onnx(trainer.averaged, tmp_path)
+    assert_onnx_matches_torch(tmp_path)
 
 
 @pytest.mark.parametrize("weight", ["pyramid.laterals.0.0.weight", "box_head.second.weight"])

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from skewbox.model.boxes import corners
-from skewbox.model.card import BUNDLED_MODEL, read_card
+from skewbox.model.card import BUNDLED_MODEL, files_of, read_card
 from support.geometry import feature_boxes, matched_share
 from support.painted import paint
 from support.processes import SKEWBOX, skewbox, wait_until
@@ -51,7 +51,7 @@ def test_an_interrupted_run_resumes_into_a_model_that_serves(data, image, tmp_pa
     model = tmp_path / "camp"
     train = ["train", "--data", data, "-o", model]
     first = subprocess.Popen(
-        [SKEWBOX, *train, "--init", BUNDLED_MODEL, "--epochs", "40", "--batch-size", "2"]
+        [SKEWBOX, *train, "--init", "bundled", "--epochs", "40", "--batch-size", "2"]
     )
     wait_until((model / "checkpoint.pt").exists)
     first.kill()
@@ -68,21 +68,15 @@ def test_an_interrupted_run_resumes_into_a_model_that_serves(data, image, tmp_pa
     assert card.training_objects == {"kayak": 60, "tent": 60}
     assert card.licence == read_card(BUNDLED_MODEL).licence
     assert card.accuracy.map50 > 90
-    assert sorted(path.name for path in model.iterdir()) == sorted(
-        p.name for p in BUNDLED_MODEL.iterdir()
-    )
-    scored = skewbox("eval", "--data", data / "val", "--model", model, "--json")
-    assert json.loads(scored.stdout)["ap50"] == card.accuracy.ap50
+    reports = {"predictions.jpg", "precision-recall.svg", "tensorboard"}
+    assert {path.name for path in model.iterdir()} == reports | {p.name for p in files_of(model)}
+    scored = json.loads(skewbox("eval", "--data", data, "--model", model, "--json").stdout)
+    assert scored.items() > card.accuracy.model_dump().items()
+    assert scored["map50_voc07"] > 85
+    assert 30 < scored["map50_95"] < scored["map50"]
     counts = json.loads(skewbox("detect", image, "--model", model).stdout)["metadata"]["counts"]
     assert counts == pytest.approx({"kayak": 10, "tent": 10}, abs=2)
     assert_fails(skewbox(*train), "already holds a model")
-
-
-def test_training_shares_a_large_batch_between_processes(data, tmp_path):
-    arguments = "--init", BUNDLED_MODEL, "--epochs", 5, "--batch-size", 16
-    result = skewbox("train", "--data", data / "train", "-o", tmp_path / "model", *arguments)
-    assert result.returncode == 0, result.stderr
-    assert read_card(tmp_path / "model").accuracy is None
 
 
 def test_validation_images_are_never_trained_on(data, tmp_path):
@@ -132,6 +126,8 @@ def test_one_bad_image_does_not_stop_the_others(image, tmp_path):
         ("detect a.tif --precision int4", "precision int4"),
         ("detect a.tif --model nowhere", "no card.json"),
         ("eval --data nowhere", "images/ and labelTxt/"),
+        ("eval --data nowhere --curves a.png", ".svg"),
+        ("train --data nowhere -o m --crop-size 100", "multiple of 32"),
         ("serve --host 0.0.0.0", "SKEWBOX_API_KEY"),
         ("serve --port 99999", "port"),
     ],
