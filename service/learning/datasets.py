@@ -53,11 +53,15 @@ class Dataset:
     def __init__(self, path: Path, reading: Reading) -> None:
         self.path, self._frame_of = path, functools.cache(read_frame)
         self.layout = recognise(path, reading, self._frame_of)
+        self._splits = splits = dict(self.layout.splits)
+        # Published results train on both, but few data sets list them together.
+        if "train" in splits and "val" in splits:
+            splits.setdefault("trainval", splits["train"] | splits["val"])
         if (reading.class_field or reading.class_name) and not self.layout.format.startswith("GIS"):
             raise DataError(f"--class-field and --class-name are for GIS layers, unlike {path}")
 
     def find_split(self, asked: str | None, defaults: Sequence[str]) -> str:
-        splits = self.layout.splits
+        splits = self._splits
         found = next((name for name in ([asked] if asked else defaults) if name in splits), None)
         if found is None:
             names = ", ".join(filter(None, splits))
@@ -68,12 +72,12 @@ class Dataset:
         return found
 
     def has_labels(self, split: str) -> bool:
-        return any(self.layout.splits.get(split, {}).values())
+        return any(self._splits.get(split, {}).values())
 
     def read(self, split: str, *, as_written: bool = False) -> Split:
         """`as_written` keeps even the labels that lie outside their image."""
         samples, dropped = [], []
-        for path, reader in self.layout.splits[split].items():
+        for path, reader in self._splits[split].items():
             if reader is None:
                 raise DataError(
                     f"{path} has no labels: {self.layout.remedy.format(stem=path.stem)}"
@@ -91,7 +95,7 @@ class Dataset:
 
     def read_images(self, split: str) -> Split:
         empty = LabelFile.of([])
-        samples = [Sample(path, self._frame_of(path), empty) for path in self.layout.splits[split]]
+        samples = [Sample(path, self._frame_of(path), empty) for path in self._splits[split]]
         return Split(self._name(split), samples)
 
     def _name(self, split: str) -> str:

@@ -115,6 +115,7 @@ def test_native_layouts_keep_their_splits(make, tmp_path):
     picture(tmp_path / "model" / "predictions.jpg")
     write(tmp_path / "model" / "card.json", {})
     assert Dataset(tmp_path, Reading()).layout.splits.keys() == SHIPS.keys()
+    assert read(tmp_path, "trainval").counts() == {"ship": 2}
     for split, box in SHIPS.items():
         (sample,) = read(tmp_path, split)
         assert sample.labels.names == ["ship"]
