@@ -5,7 +5,15 @@ from pathlib import Path
 from typing import Annotated, Any, Self
 
 import platformdirs
-from pydantic import Field, PositiveFloat, PositiveInt, SecretStr, ValidationError, field_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    SecretStr,
+    ValidationError,
+    field_validator,
+)
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from skewbox.model.hub import find_model
@@ -46,6 +54,22 @@ class Settings(BaseSettings):
     max_requests: PositiveInt = 32
     max_scenes: PositiveInt = 8
 
+    max_job_inputs: PositiveInt = 100_000
+    max_job_pixels: PositiveInt = 250_000_000_000
+    # For the uploads of all stored jobs. None is half of the disk that they could have.
+    max_stored_bytes: PositiveInt | None = None
+    job_retention_days: PositiveFloat | None = None
+    # The wait before each further try of an input.
+    job_retry_seconds: Annotated[list[NonNegativeFloat], NoDecode, CommaSeparated] = Field(
+        [1, 5, 20], min_length=1
+    )
+
+    scheduler: str | None = None
+    allow_plain_tcp: bool = False
+    tls_ca_file: Path | None = None
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
+
     @field_validator("input_roots")
     @classmethod
     def _normal_roots(cls, roots: list[str]) -> list[str]:
@@ -66,6 +90,10 @@ class Settings(BaseSettings):
     @property
     def engine_cache(self) -> Path:
         return self.data_dir / "engines"
+
+    @property
+    def jobs_dir(self) -> Path:
+        return self.data_dir.absolute() / "jobs"
 
     @classmethod
     def load(cls, **flags: Any) -> Self:

@@ -12,6 +12,7 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from skewbox.service.settings import Settings
 from support.processes import serving, skewbox
 
 ROOT = Path(__file__).parents[1]
@@ -23,7 +24,12 @@ def services(*options, **variables):
     command = ["docker-compose", "--env-file", os.devnull, *options, "config", "--format", "json"]
     environment = {"PATH": os.environ["PATH"]} | variables
     result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, check=True)
-    return json.loads(result.stdout)["services"]
+    found = json.loads(result.stdout)["services"]
+    for service in found.values():
+        # Null stands for a variable that is not set.
+        variables = service.get("environment", {})
+        service["environment"] = {k: v for k, v in variables.items() if v is not None}
+    return found
 
 
 def test_plain_compose_reserves_a_gpu_and_publishes_on_loopback():
@@ -44,13 +50,34 @@ def test_the_cpu_service_starts_with_composes_environment_and_is_healthy(tmp_pat
     assert subprocess.run(check, env=environment, capture_output=True).returncode == 1
 
 
+@pytest.mark.parametrize(
+    ("profile", "name"), [("cluster", "worker"), ("cpu-cluster", "worker-cpu")]
+)
+def test_the_cluster_is_private_and_its_workers_can_be_scaled(profile, name):
+    found = services("--profile", profile, SKEWBOX_API_KEY="secret", SKEWBOX_INPUT_ROOTS="/imagery")
+    scheduler, worker = found["scheduler"], found[name]
+    assert list(scheduler["networks"]) == ["cluster"]
+    assert "cluster" in worker["networks"].keys() & found["skewbox"]["networks"].keys()
+    assert not {"ports", "container_name"} & (scheduler.keys() | worker.keys())
+    assert worker["environment"]["SKEWBOX_INPUT_ROOTS"] == "/imagery"
+    assert "secret" not in json.dumps([scheduler, worker])
+
+
+def test_compose_passes_every_setting_through():
+    fixed = {"host", "port", "data_dir", "allow_anonymous", "allow_plain_tcp"}
+    names = {f"SKEWBOX_{name.upper()}" for name in Settings.model_fields.keys() - fixed}
+    assert names <= services()["skewbox"]["environment"].keys()
+
+
 def test_publishing_beyond_loopback_needs_a_key():
     service = services(SKEWBOX_PUBLISHED_ON="0.0.0.0")["skewbox"]
     assert service["ports"][0]["host_ip"] == "0.0.0.0"
     assert "SKEWBOX_API_KEY" in skewbox("serve", **service["environment"]).stderr
 
 
-@pytest.mark.parametrize(("image", "extras"), [("cpu", []), ("gpu", ["train", "tensorrt"])])
+@pytest.mark.parametrize(
+    ("image", "extras"), [("cpu", ["cluster"]), ("gpu", ["cluster", "train", "tensorrt"])]
+)
 def test_each_images_pins_satisfy_the_project(image, extras):
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     wanted = project["dependencies"] + [

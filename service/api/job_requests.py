@@ -15,11 +15,11 @@ from skewbox.service.api.uploads import Upload
 from skewbox.service.jobs.expansion import distinct, expand
 from skewbox.service.jobs.models import Served
 from skewbox.service.jobs.records import Entry, Inputs, Order, State
-from skewbox.service.jobs.settings import JobSettings
 from skewbox.service.jobs.store import Store
 from skewbox.service.scene.errors import MissingError, TooLargeError
 from skewbox.service.scene.options import describe_invalid
 from skewbox.service.scene.plan import check_options
+from skewbox.service.settings import Settings
 
 _MAX_JSON_BYTES = 64 << 20
 _HOW_TO_SEND = (
@@ -41,7 +41,7 @@ class NamedInputs(Record):
     aoi: dict[str, Any] | str | None = Field(None, description="GeoJSON polygons to search")
 
 
-async def read_named(request: Request, settings: JobSettings) -> NamedInputs:
+async def read_named(request: Request, settings: Settings) -> NamedInputs:
     body, limit = bytearray(), min(_MAX_JSON_BYTES, settings.max_upload_bytes)
     chunks, deadline = request.stream(), settings.max_request_seconds
     try:
@@ -105,7 +105,7 @@ def _uploaded(upload: Upload, folder: Path) -> Inputs:
     )
 
 
-def _named(body: NamedInputs, settings: JobSettings) -> Inputs:
+def _named(body: NamedInputs, settings: Settings) -> Inputs:
     found = expand(body.inputs, settings.source, settings.max_job_inputs)
     if all(image.error for image in found.images):
         raise MissingError(found.images[0].error)

@@ -9,9 +9,15 @@ from skewbox.service.scene.errors import NoRoomError, TooLargeError
 
 class Quota:
     def __init__(self, limit: int | None, folder: Path) -> None:
-        """With no `limit`, half of what is now free on the folder's disk."""
-        self.limit = limit or shutil.disk_usage(folder).free // 2
+        """With no `limit`, half of the most that has been free on the folder's disk."""
+        self._given, self._folder, self._most = limit, folder, shutil.disk_usage(folder).free
         self.used, self.lock = 0, threading.Lock()
+
+    @property
+    def limit(self) -> int:
+        # A server that started on a full disk must take uploads once jobs have been deleted.
+        self._most = max(self._most, shutil.disk_usage(self._folder).free)
+        return self._given or self._most // 2
 
 
 class Share:

@@ -17,7 +17,6 @@ from skewbox.service.api.app import create_app
 from skewbox.service.api.uploads import upload_folder
 from skewbox.service.jobs.models import Models, Served, exit_for_restart
 from skewbox.service.jobs.runner import Runner
-from skewbox.service.jobs.settings import JobSettings
 from skewbox.service.jobs.store import Store
 from skewbox.service.scene.batcher import Batcher
 from skewbox.service.settings import Settings
@@ -27,7 +26,6 @@ _log = logging.getLogger(__name__)
 
 def serve(settings: Settings) -> None:
     check_exposure(settings)
-    job_settings = JobSettings.load(**dict(settings))
     with ExitStack() as stack:
         served: dict[str, Served] = {}
         for folder in settings.models:
@@ -47,7 +45,7 @@ def serve(settings: Settings) -> None:
         uploads = stack.enter_context(upload_folder(settings.data_dir))
         # Each live server has a folder there.
         alone = sum(path.is_dir() for path in uploads.parent.iterdir()) == 1
-        runner = Runner(Store(job_settings), Models(settings, served), uploads, alone=alone)
+        runner = Runner(Store(settings), Models(settings, served), uploads, alone=alone)
         app = create_app(settings, runner, uploads)
         # Uvicorn raises SIGTERM again once it has finished, which must still unwind this stack.
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))

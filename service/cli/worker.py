@@ -21,12 +21,12 @@ def command(
 ) -> None:
     """Search jobs' blocks for a Dask scheduler. Run one for each GPU.
 
-    Example: CUDA_VISIBLE_DEVICES=0 skewbox worker tls://scheduler:8786
+    Example: skewbox worker tls://scheduler:8786
     """
-    from skewbox.service.jobs.settings import JobSettings
     from skewbox.service.jobs.worker import work
+    from skewbox.service.settings import Settings
 
-    settings = JobSettings.load(
+    settings = Settings.load(
         scheduler=scheduler, model=model and [model], backend=backend, precision=precision
     )
     work(settings, host, port)

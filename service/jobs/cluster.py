@@ -12,8 +12,8 @@ from distributed.comm import get_address_host, parse_address
 
 from skewbox.model.config import Precision
 from skewbox.service.jobs.errors import ClusterAwayError
-from skewbox.service.jobs.settings import JobSettings
 from skewbox.service.scene.errors import OptionError
+from skewbox.service.settings import Settings
 
 _SECONDS_BETWEEN_LOOKS = 0.5
 _CONNECT_SECONDS = 5
@@ -33,7 +33,7 @@ class Member:
     model: str
 
 
-def security_for(settings: JobSettings, role: str) -> Security:
+def security_for(settings: Settings, role: str) -> Security:
     """Checks the address and certificates. Dask's own configuration gives any that are unset."""
     address = settings.scheduler or ""
     try:
@@ -64,7 +64,7 @@ def security_for(settings: JobSettings, role: str) -> Security:
 class Cluster:
     """Connects in the background, so that the server starts and serves /detect without it."""
 
-    def __init__(self, settings: JobSettings) -> None:
+    def __init__(self, settings: Settings) -> None:
         self.address, self._security = settings.scheduler, security_for(settings, "client")
         self.members: list[Member] = []
         # Why there is no connection.

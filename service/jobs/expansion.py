@@ -10,8 +10,8 @@ from pathlib import Path, PurePosixPath
 
 from skewbox.service.jobs.records import Skipped
 from skewbox.service.scene.errors import MissingError, TooLargeError
-from skewbox.service.scene.sources.files import split_sidecar
 from skewbox.service.scene.sources.listing import is_folder, list_folder, source_in
+from skewbox.service.scene.sources.sidecars import split_sidecar
 from skewbox.service.scene.sources.source import Source, is_url, shown
 
 IMAGE_SUFFIXES = {

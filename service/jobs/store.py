@@ -22,10 +22,10 @@ from skewbox.service.jobs.database import FILE_NAME, Database
 from skewbox.service.jobs.errors import ConflictError, UnknownJobError
 from skewbox.service.jobs.packing import unpack
 from skewbox.service.jobs.records import FINISHED, Entry, Inputs, Order, State, now
-from skewbox.service.jobs.settings import JobSettings
 from skewbox.service.scene.errors import NoRoomError, OptionError, TooLargeError
 from skewbox.service.scene.pipeline import Answer
 from skewbox.service.scene.sources.source import Source, printable
+from skewbox.service.settings import Settings
 
 # The time, so that ids sort by age, then chance or the digest of an Idempotency-Key.
 _ID = re.compile(r"[0-9a-f]{14}-[0-9a-f]{24}")
@@ -34,7 +34,7 @@ _DAY = timedelta(days=1)
 
 
 class Store:
-    def __init__(self, settings: JobSettings) -> None:
+    def __init__(self, settings: Settings) -> None:
         self.settings, self.root = settings, settings.jobs_dir
         self.root.mkdir(parents=True, exist_ok=True)
         # Why a job is waiting. Not on disk, since that may be what is full.

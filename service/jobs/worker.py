@@ -17,9 +17,10 @@ from skewbox.model.card import model_digest
 from skewbox.model.errors import BackendError, SkewboxError
 from skewbox.service.api.access import is_loopback
 from skewbox.service.jobs.cluster import security_for
-from skewbox.service.jobs.settings import JobSettings
+from skewbox.service.jobs.gpus import own_gpu
 from skewbox.service.jobs.task import resource_for
 from skewbox.service.scene.errors import OptionError
+from skewbox.service.settings import Settings
 
 _CONFIGURATION = {
     # Dask would serve these to anyone, without TLS.
@@ -36,7 +37,7 @@ _log = logging.getLogger(__name__)
 class ModelWorker(Worker):
     """Loads the model before it joins, so that the scheduler knows what it offers."""
 
-    def __init__(self, *arguments: Any, settings: JobSettings, **options: Any) -> None:
+    def __init__(self, *arguments: Any, settings: Settings, **options: Any) -> None:
         from skewbox.export.backends import load_runtime
         from skewbox.service.jobs.models import exit_for_restart
         from skewbox.service.jobs.searcher import Searcher
@@ -56,7 +57,7 @@ class ModelWorker(Worker):
         self.periodic_callbacks["readers"] = PeriodicCallback(self.searcher.tidy, 5000)
 
 
-def work(settings: JobSettings, host: str | None, port: int | None) -> None:
+def work(settings: Settings, host: str | None, port: int | None) -> None:
     """Until it is told to stop. It waits for a scheduler that is not there yet, or has gone."""
     address, security = settings.scheduler or "", security_for(settings, "worker")
     private = is_loopback(get_address_host(address)) and is_loopback(host or "localhost")
@@ -67,6 +68,7 @@ def work(settings: JobSettings, host: str | None, port: int | None) -> None:
         )
     model_digest(settings.models[0])
     dask.config.set(_CONFIGURATION)
+    folder = settings.data_dir / "workers"
     options = {
         "security": security,
         "host": host,
@@ -76,9 +78,9 @@ def work(settings: JobSettings, host: str | None, port: int | None) -> None:
         "settings": settings,
         # Dask can spill none of a model's memory, and would only pause the worker for good.
         "memory_limit": 0,
-        "local_directory": str(settings.data_dir / "workers"),
+        "local_directory": str(folder),
     }
-    with suppress(asyncio.CancelledError):
+    with own_gpu(folder), suppress(asyncio.CancelledError):
         asyncio.run(_keep_working(address, options))
 
 

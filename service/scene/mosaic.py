@@ -22,7 +22,7 @@ from skewbox.service.scene.scene import Scene
 _EDGE_PIXELS, _EDGE_SHARE = 2.0, 0.03
 # Fragments and files are grown by this many pixels, so that those which only meet overlap.
 _REACH = 4.0
-_SAME_CLASS_IOU, _ANY_CLASS_IOU, _FRAGMENT_COVER, _SEAM_IOU = 0.4, 0.6, 0.6, 0.4
+_SAME_CLASS_IOU, _ANY_CLASS_IOU, _FRAGMENT_COVER, _SEAM_COVER = 0.4, 0.6, 0.6, 0.7
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,9 @@ def plan_mosaic(footprints: Mapping[int, bytes], load: Callable[[int], Piece]) -
         for member in set(group) - {keeper}:
             edits[keys[files[member]]].dropped.append(rows[member])
         if cut[keeper]:
-            edits[keys[files[keeper]]].joined[rows[keeper]] = points[group].reshape(-1, 2)
+            # The part of a box that overhangs its file is a guess, and another file saw that part.
+            seen = shapely.intersection(shapely.polygons(points[group]), frames[files[group]])
+            edits[keys[files[keeper]]].joined[rows[keeper]] = shapely.get_coordinates(seen)
     return dict(edits)
 
 
@@ -95,7 +97,7 @@ def _near_others(
     # Each corner moves away from its neighbour along the length, and from that across the width.
     steps = (cut * 2 * _REACH)[:, None] / np.maximum(found.boxes[:, 2:4], 1)
     grown = points + steps[:, None, :1] * (points - points[:, [1, 0, 3, 2]])
-    grown += steps[:, None, 1:] / 4 * (points - points[:, ::-1])
+    grown += steps[:, None, 1:] / 2 * (points - points[:, ::-1])
     objects, others = frames.query(shapely.polygons(grown), predicate="intersects")
     rows = np.unique(objects[others != file])
     kept = (column[rows] for column in (found.scores, found.labels, cut, points, grown))
@@ -121,7 +123,7 @@ def _pairs(
     first, second = (shapely.intersection(reaches[side[ends]], strips) for side in (a, b))
     both = shapely.area(shapely.intersection(first, second))
     likeness[ends] = both / np.maximum(shapely.area(first) + shapely.area(second) - both, 1e-30)
-    same[ends] = likeness[ends] > _SEAM_IOU
+    same[ends] = both > _SEAM_COVER * np.minimum(shapely.area(first), shapely.area(second))
     return np.column_stack([a, b])[same][np.argsort(-likeness[same], kind="stable")]
 
 

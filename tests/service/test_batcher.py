@@ -48,3 +48,17 @@ def test_a_failure_reaches_its_caller_and_the_stream_carries_on():
             with pytest.raises(AssertionError):
                 batcher.submit(np.zeros((7, 7, 3), np.uint8)).result()
         assert len(batcher.submit(tile_with(2)).result().detections) == 2
+
+
+def test_background_tiles_give_way_but_are_not_starved():
+    runtime = HeldRuntime()
+    runtime.batch_size = 1
+    with Batcher(runtime) as batcher:
+        futures = [batcher.submit(tile_with(0))]
+        runtime.started.wait(30)
+        futures += [batcher.background.submit(tile_with(0, 384)) for _ in range(batcher.depth)]
+        futures += [batcher.submit(tile_with(0)) for _ in range(batcher.depth)]
+        runtime.release.set()
+        for future in futures:
+            future.result()
+    assert [side for _, side, _ in runtime.batches] == [256] * 7 + [384, 256, 256] + [384] * 7

@@ -118,7 +118,7 @@ def test_one_bad_image_does_not_stop_the_others(image, tmp_path):
     [
         ("detect missing.tif", "missing.tif is not a file"),
         ("detect a.tif b.tif", "add -o FOLDER"),
-        ("detect a/x.tif b/X.png -o out", "would be written to"),
+        ("detect x.tif X.tif -o out", "would be written to"),
         ("detect a.tif -o a.tif", "name a .geojson file"),
         ("detect a.tif --classes boat", "no class 'boat'"),
         ("detect a.tif --min-score 2", "min_score"),

@@ -15,11 +15,7 @@ from skewbox.service.scene.errors import (
 )
 from skewbox.service.scene.sources.remote import Remote, RemoteFile
 from skewbox.service.scene.sources.roots import confine
-from skewbox.service.scene.sources.sidecars import (
-    likely_sidecars,
-    sidecars_beside,
-    split_sidecar,  # noqa: F401 - jobs import it from here.
-)
+from skewbox.service.scene.sources.sidecars import likely_sidecars, sidecars_beside
 from skewbox.service.scene.sources.source import Address, Source, printable, shown
 from skewbox.service.scene.sources.supervision import current_supervisor
 
