@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 from typing import cast, get_args
 
-from skewbox.export import gpu
+from skewbox.export import cpu, gpu
 from skewbox.export.candidates import (
     BACKENDS,
     GPU_BACKENDS,
@@ -20,22 +20,31 @@ from skewbox.model.card import ModelCard, read_card
 from skewbox.model.config import Precision
 from skewbox.model.errors import BackendError
 
-# The most mAP50 that half precision may cost, for it to be chosen unasked.
-MAX_AUTOMATIC_LOSS = 0.3
+# The most mAP50 that a precision may cost, for it to be chosen unasked.
+MAX_AUTOMATIC_LOSS = {"fp16": 0.3, "int8": 0.5}
 
 _log = logging.getLogger(__name__)
 
 
+def parse_precision(name: str) -> Precision:
+    if name not in get_args(Precision):
+        raise BackendError(f"precision {name} is not available; use auto, fp32, fp16 or int8")
+    return cast(Precision, name)
+
+
 def choose_precision(name: str, backend: str, card: ModelCard) -> Precision:
-    if name in get_args(Precision):
-        return cast(Precision, name)
     if name != "auto":
-        raise BackendError(f"precision {name} is not available; use auto, fp32 or fp16")
-    gains = backend in GPU_BACKENDS and "fp16" in precisions_of(backend)
-    if gains and card.accuracy and card.fp16_accuracy:
-        loss = card.accuracy.map50 - card.fp16_accuracy.map50
-        return "fp16" if loss < MAX_AUTOMATIC_LOSS else "fp32"
-    return "fp32"
+        return parse_precision(name)
+    faster: Precision
+    if backend == "onnxruntime" and cpu.has_vnni():
+        faster, reduced = "int8", card.int8_accuracy
+    elif backend in GPU_BACKENDS and "fp16" in precisions_of(backend):
+        faster, reduced = "fp16", card.fp16_accuracy
+    else:
+        return "fp32"
+    if card.accuracy is None or reduced is None:
+        return "fp32"
+    return faster if card.accuracy.map50 - reduced.map50 < MAX_AUTOMATIC_LOSS[faster] else "fp32"
 
 
 def load_runtime(

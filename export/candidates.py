@@ -6,7 +6,7 @@ from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 
-from skewbox.export import gpu
+from skewbox.export import cpu, gpu
 from skewbox.export.runtimes.base import BaseRuntime
 from skewbox.model.card import WEIGHTS_FILE, YOLO_FILE, ModelCard, YoloCard, model_file, read_card
 from skewbox.model.config import Precision, Record
@@ -43,7 +43,11 @@ class Candidate(Record):
         if self.backend in GPU_BACKENDS and gpu.gpu_identity() is None:
             return "no NVIDIA GPU was found"
         if self.precision not in precisions_of(self.backend):
-            return "it runs only in fp32"
+            return f"it runs only in {' or '.join(precisions_of(self.backend))}"
+        if self.precision == "int8" and isinstance(card, YoloCard):
+            return f"{card.name} is a YOLO graph, which runs only as it was exported"
+        if self.precision == "int8" and not cpu.has_vnni():
+            return "this processor has no VNNI instructions"
         return None
 
     def cache_folder(self, root: Path, model: Path) -> Path:
@@ -82,7 +86,7 @@ class Candidate(Record):
         on_gpu = self.backend == "onnxruntime-cuda"
         if isinstance(card := read_card(model), YoloCard):
             return YoloRuntime(model, card, CudaSessions() if on_gpu else Sessions())
-        return OnnxCudaRuntime(model) if on_gpu else OnnxCpuRuntime(model)
+        return OnnxCudaRuntime(model) if on_gpu else OnnxCpuRuntime(model, self.precision)
 
 
 def backends_for(card: ModelCard) -> tuple[str, ...]:
@@ -90,7 +94,9 @@ def backends_for(card: ModelCard) -> tuple[str, ...]:
 
 
 def precisions_of(backend: str) -> tuple[Precision, ...]:
-    return ("fp32",) if backend.startswith("onnxruntime") else ("fp32", "fp16")
+    if backend == "onnxruntime":
+        return "fp32", "int8"
+    return ("fp32",) if backend == "onnxruntime-cuda" else ("fp32", "fp16")
 
 
 def candidates_for(backend: str, precision: Precision) -> list[Candidate]:

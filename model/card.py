@@ -57,8 +57,9 @@ class ModelCard(Record):
     training_objects: dict[str, int] = Field(default_factory=dict)
     licence: str
     accuracy: Accuracy | None = None
-    # On the same data. Without it, half precision is used only when asked for.
+    # On the same data. Without its figure, a precision is used only when asked for.
     fp16_accuracy: Accuracy | None = None
+    int8_accuracy: Accuracy | None = None
 
     @property
     def max_iou(self) -> float:
@@ -107,7 +108,7 @@ class YoloCard(ModelCard):
 def graph_files(precision: Precision = "fp32") -> tuple[str, str]:
     """The names of the trunk's and the head's ONNX files."""
     suffix = ".onnx" if precision == "fp32" else f".{precision}.onnx"
-    return f"trunk{suffix}", f"head{suffix}"
+    return f"trunk{suffix}", "head.onnx" if precision == "int8" else f"head{suffix}"
 
 
 def model_file(folder: Path, name: str) -> Path:
@@ -123,6 +124,8 @@ def remedy(path: Path) -> str:
     """How to get a missing or damaged file back, as the end of a message."""
     if path.name == YOLO_FILE:
         return "; import the model again"
+    if path.name == graph_files("int8")[0]:
+        return f"; run 'skewbox export {path.parent} --precision int8 --data IMAGES'"
     return f"; run 'skewbox export {path.parent}'" if path.suffix == ".onnx" else ""
 
 
@@ -135,7 +138,8 @@ def model_digest(folder: Path) -> str:
     card = read_card(folder)
     # Defaults are left out, so that a later release's new fields change nothing.
     digest = hashlib.sha256(card.model_dump_json(exclude_defaults=True).encode())
-    for name in (YOLO_FILE,) if isinstance(card, YoloCard) else graph_files():
+    names = [YOLO_FILE] if isinstance(card, YoloCard) else [*graph_files()]
+    for name in names + [path.name for path in folder.glob(graph_files("int8")[0])]:
         with model_file(folder, name).open("rb") as graph:
             digest.update(hashlib.file_digest(graph, "sha256").digest())
     return digest.hexdigest()

@@ -12,7 +12,7 @@ MAX_TOP_K = 3840
 
 DualDomain = Literal["none", "sas", "fas", "full"]
 EuPeaVariant = Literal["none", "full", "distance", "correlation", "absolute"]
-Precision = Literal["fp32", "fp16"]
+Precision = Literal["fp32", "fp16", "int8"]
 ProposalCoding = Literal["midpoint", "signed-midpoint", "upright"]
 
 
@@ -60,6 +60,8 @@ class DetectorConfig(Record):
     strides: tuple[int, ...] = (4, 8, 16, 32, 64)
     # Batch norm and ReLU in the pyramid, and one normalised proposal head for each level.
     normalised: bool = False
+    # ReLU6 for ReLU. Unbounded, a few values grow a hundredfold, and int8 cannot hold the rest.
+    bounded_activations: bool = False
 
     dual_domain: DualDomain = "none"
     dual_domain_strides: tuple[int, ...] = BACKBONE_STRIDES
@@ -98,6 +100,7 @@ PRESETS: dict[str, DetectorConfig] = {
         channels=64,
         strides=(8, 16, 32),
         normalised=True,
+        bounded_activations=True,
         dual_domain="full",
         dual_domain_strides=(32,),
         filter_grid=(8, 5),

@@ -11,6 +11,7 @@ from skewbox.export.runtimes.base import TileResult, TrunkOutputs, TwoStageRunti
 from skewbox.export.runtimes.sessions import Sessions
 from skewbox.model.boxes import Floats, Ints, Pixels
 from skewbox.model.card import graph_files, model_file, read_card
+from skewbox.model.config import Precision
 from skewbox.model.onnx_runtime import onnxruntime
 
 # RoIs are refined a few at a time, so that what is sampled for them stays in the cache.
@@ -21,11 +22,12 @@ _MAX_THREADS = 8
 class OnnxCpuRuntime(TwoStageRuntime):
     sessions_type = Sessions
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, precision: Precision = "fp32") -> None:
+        self.precision = precision
         self.card, self._sessions = read_card(folder), self.sessions_type()
         self.backend, self.streams = self._sessions.backend, self._sessions.streams
         config = self.card.detector
-        self._trunk, head = (model_file(folder, name) for name in graph_files())
+        self._trunk, head = (model_file(folder, name) for name in graph_files(precision))
         self._head: onnxruntime.InferenceSession = self._sessions.open(head)
         points = (config.roi_size * config.roi_samples) ** 2
         samples = points * (config.roi_channels or config.channels)

@@ -47,7 +47,7 @@ class UprightCoder:
 
     def decode(self, anchors: Tensor, deltas: Tensor) -> Tensor:
         cx, cy, width, height = self._decode_hull(anchors, deltas)
-        return _canonical(cx, cy, width, height, torch.zeros_like(cx))
+        return _canonical(cx, cy, width, height, 0 * cx)
 
     def distance(self, deltas: Tensor, targets: Tensor, beta: float) -> Tensor:
         """The regression loss of each row."""

@@ -33,6 +33,9 @@ class Detector(nn.Module):
         )
         self.proposal_head = ProposalHead(config=config)
         self.box_head = BoxHead(config=config, class_count=class_count)
+        if config.bounded_activations:
+            for name in [name for name, part in self.named_modules() if type(part) is nn.ReLU]:
+                self.set_submodule(name, nn.ReLU6(inplace=True))
 
     def forward(self, tiles: Tensor) -> tuple[Tensor, list[AnchorOutputs]]:
         """The RoI table and each level's raw outputs for (B, H, W, 3) uint8 tiles.

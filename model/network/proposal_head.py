@@ -100,11 +100,13 @@ class ProposalHead(nn.Module):
 
         A level with too few is padded with scores of zero, so that the shapes are always the same.
         """
-        boxes, scores = [], []
+        kept = []
         for anchors, logits, deltas in levels:
             best, chosen = F.pad(logits, (0, count), value=_NEVER).topk(count, dim=1)
             chosen = chosen.clamp(max=logits.shape[1] - 1)
-            deltas = deltas.gather(1, chosen[..., None].expand(-1, -1, self.coder.size))
-            boxes.append(self.coder.decode(anchors[chosen], deltas))
-            scores.append(best.sigmoid())
-        return torch.stack(boxes, dim=1), torch.stack(scores, dim=1)
+            # Look-ups by row leave `count` out of the graph's shapes, so the int8 one can vary it.
+            firsts = torch.arange(logits.shape[0], device=logits.device)[:, None] * logits.shape[1]
+            deltas = F.embedding(chosen + firsts, deltas.flatten(0, 1))
+            kept.append((F.embedding(chosen, anchors), best, deltas))
+        anchors, logits, deltas = (torch.stack(parts, dim=1) for parts in zip(*kept, strict=True))
+        return self.coder.decode(anchors, deltas), logits.sigmoid()

@@ -17,7 +17,7 @@ def command(
     from skewbox.export.candidates import BACKENDS, GPU_BACKENDS, candidates_for, precisions_of
     from skewbox.export.gpu import gpu_identity
     from skewbox.export.trial import run_trial
-    from skewbox.model.card import read_card
+    from skewbox.model.card import graph_files, read_card
     from skewbox.service.settings import Settings
 
     settings = Settings.load(model=model and [model])
@@ -27,12 +27,19 @@ def command(
     table = Table("Backend", "Result", "Pyramid", "Head", "Tiles/s", box=None, pad_edge=False)
     failed = False
     for backend in BACKENDS:
-        precisions = precisions_of(backend)[: None if backend in GPU_BACKENDS else 1]
+        # Half precision is very slow on a CPU.
+        precisions = [p for p in precisions_of(backend) if p != "fp16" or backend in GPU_BACKENDS]
         candidates = [c for precision in precisions for c in candidates_for(backend, precision)]
         if obstacle := candidates[0].obstacle(card):
             table.add_row(backend, f"skipped: {obstacle}")
             continue
         for candidate in candidates:
+            if candidate.precision == "int8":
+                if not (folder / graph_files("int8")[0]).exists():
+                    continue
+                if obstacle := candidate.obstacle(card):
+                    table.add_row(str(candidate), f"skipped: {obstacle}")
+                    continue
             engines = candidate.cache_folder(settings.engine_cache, folder)
             messages.print(f"Checking {candidate}")
             trial = run_trial(candidate, folder, engines)

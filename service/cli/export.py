@@ -25,6 +25,9 @@ def command(
     ] = None,
     output_format: Annotated[str, Option("--format", help="onnx or tensorrt")] = "onnx",
     precision: Precision = None,
+    data: Annotated[
+        Path | None, Option(help="For int8: labelled images to fit its scales to, as for train")
+    ] = None,
 ) -> None:
     """Write a model's ONNX graphs, or build its TensorRT engines ahead of time.
 
@@ -34,14 +37,14 @@ def command(
         runtime = chosen_runtime(model, "tensorrt", precision, data_dir=output)
         messages.print(f"The {runtime.precision} engines are built, checked and cached.")
     elif output_format == "onnx":
-        _export_onnx(model, output, precision or "auto")
+        _export_onnx(model, output, precision or "auto", data)
     else:
         raise OptionError(f"format {output_format} is not available; use onnx or tensorrt")
 
 
-def _export_onnx(model: str | None, output: Path | None, precision: str) -> None:
-    from skewbox.export.backends import choose_precision
-    from skewbox.model.card import WEIGHTS_FILE, YOLO_FILE, YoloCard, read_card
+def _export_onnx(model: str | None, output: Path | None, precision: str, data: Path | None) -> None:
+    from skewbox.export.backends import parse_precision
+    from skewbox.model.card import WEIGHTS_FILE, YOLO_FILE, YoloCard, graph_files, read_card
     from skewbox.model.hub import find_model, is_own_folder
 
     if output is None and not is_own_folder(model):
@@ -49,7 +52,10 @@ def _export_onnx(model: str | None, output: Path | None, precision: str) -> None
         raise OptionError(f"{name} is already exported; add -o FOLDER for a copy")
     source = find_model(model)
     target, card = output or source, read_card(source)
-    chosen = choose_precision(precision, "onnxruntime", card)
+    chosen = "fp32" if precision == "auto" else parse_precision(precision)
+    has_int8 = (source / graph_files("int8")[0]).exists()
+    if (chosen == "int8") != (data is not None) and not (has_int8 and data is None):
+        raise OptionError("int8 is fitted to sample images: give both --precision int8 and --data")
     if isinstance(card, YoloCard) and chosen == "fp32":
         _copy(source, target, YOLO_FILE)
         messages.print(f"{card.name} is ONNX already: {target / YOLO_FILE}")
@@ -62,13 +68,28 @@ def _export_onnx(model: str | None, output: Path | None, precision: str) -> None
     _copy(source, target, WEIGHTS_FILE)
     # A folder needs its float32 graphs to be served.
     export_onnx(detector, target)
-    if chosen != "fp32":
+    if chosen == "fp16":
         export_onnx(detector, target, chosen)
+    if data is not None:
+        _calibrate(target, data)
     messages.print(f"Exported to {target}")
 
 
+def _calibrate(folder: Path, data: Path) -> None:
+    from skewbox.model.card import read_card, write_card
+    from skewbox.model.data.layout import UNSPLIT
+    from skewbox.model.data.reading import Reading
+    from skewbox.service.learning.calibration import calibrate
+    from skewbox.service.learning.datasets import Dataset
+
+    dataset = Dataset(data, Reading())
+    calibrate(folder, dataset.read(dataset.find_split(None, ("train", "trainval", UNSPLIT))))
+    write_card(read_card(folder).model_copy(update={"int8_accuracy": None}), folder)
+    messages.print("To have it chosen by default, run: skewbox eval --precision int8 --record")
+
+
 def _copy(source: Path, target: Path, weights: str) -> None:
-    from skewbox.model.card import CARD_FILE, files_of, model_file
+    from skewbox.model.card import CARD_FILE, files_of, graph_files, model_file
 
     own, theirs = model_file(source, weights), target / weights
     if target.resolve() == source.resolve():
@@ -76,5 +97,6 @@ def _copy(source: Path, target: Path, weights: str) -> None:
     if files_of(target) and not (theirs.exists() and filecmp.cmp(own, theirs, shallow=False)):
         raise OptionError(f"{target} already holds another model; choose another -o")
     target.mkdir(parents=True, exist_ok=True)
-    for name in (weights, CARD_FILE):
+    int8_trunk = [path.name for path in source.glob(graph_files("int8")[0])]
+    for name in (weights, *int8_trunk, CARD_FILE):
         shutil.copyfile(source / name, target / name)

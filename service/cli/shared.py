@@ -18,7 +18,7 @@ Model = Annotated[
 Backend = Annotated[
     str | None, typer.Option(help="auto, tensorrt, cuda, onnxruntime-cuda, onnxruntime or torch")
 ]
-Precision = Annotated[str | None, typer.Option(help="auto, fp32 or fp16")]
+Precision = Annotated[str | None, typer.Option(help="auto, fp32, fp16 or int8")]
 
 # File and class names are text, never markup.
 messages = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)

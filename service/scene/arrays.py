@@ -33,12 +33,7 @@ def array_source(
     profile |= _location(transform, crs)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "array.tif")
-        with (
-            rasterio.Env(GDAL_CACHEMAX=64 << 20),
-            rasterio.open(
-                path, "w", driver="GTiff", tiled=True, bigtiff="IF_SAFER", **profile
-            ) as file,
-        ):
+        with rasterio.open(path, "w", "GTiff", tiled=True, bigtiff="IF_SAFER", **profile) as file:
             for top in range(0, height, _BLOCK_SIDE):
                 strip = bands[:, top : top + _BLOCK_SIDE]
                 window = Window(0, top, width, strip.shape[1])

@@ -1,0 +1,95 @@
+"""The int8 trunk, against the float32 one that it is made from."""
+
+import shutil
+
+import numpy as np
+import pytest
+import torch
+
+from skewbox.export import cpu
+from skewbox.export.backends import load_runtime
+from skewbox.export.comparison import compare, generated_tiles
+from skewbox.export.int8.kernels import Kernel, for_packed_pixels
+from skewbox.export.int8.trunk import export_int8
+from skewbox.export.runtimes.onnx_cpu import OnnxCpuRuntime
+from skewbox.model.card import BUNDLED_MODEL, read_card, write_card
+from skewbox.model.errors import BackendError
+
+needs_vnni = pytest.mark.skipif(not cpu.has_vnni(), reason="needs a processor with VNNI")
+
+
+def convolve(maps, kernel):
+    top, left, bottom, right = kernel.pads
+    padded = torch.nn.functional.pad(maps.permute(0, 3, 1, 2), (left, right, top, bottom))
+    weight, bias = torch.tensor(kernel.weight), torch.tensor(kernel.bias)
+    return torch.conv2d(padded, weight, bias, kernel.strides).permute(0, 2, 3, 1)
+
+
+@pytest.mark.parametrize("size", [3, 5, 7])
+def test_a_packed_stem_is_the_same_convolution(size):
+    rng = np.random.default_rng(size)
+    stem = Kernel(
+        rng.normal(size=(8, 3, size, size)), rng.normal(size=8), 1, (2, 2), (size // 2,) * 4
+    )
+    tiles = torch.tensor(rng.normal(size=(2, 32, 64, 3)))
+    packed = convolve(tiles.reshape(2, 32, 16, 12), for_packed_pixels(stem))
+    torch.testing.assert_close(packed.reshape(2, 16, 32, 8), convolve(tiles, stem))
+
+
+@needs_vnni
+def test_the_papers_network_agrees_with_float32(paper_model, tmp_path):
+    folder = shutil.copytree(paper_model, tmp_path / "model")
+    export_int8(folder, generated_tiles(4, 256, 256))
+    tiles = generated_tiles(2, 256, 384)
+    own, expected = (OnnxCpuRuntime(folder, p).run_trunk(tiles) for p in ("int8", "fp32"))
+    assert np.std(own.pyramid - expected.pyramid) < 0.06 * np.std(expected.pyramid)
+    np.testing.assert_allclose(own.scores, expected.scores[:, :, : own.scores.shape[2]], atol=0.05)
+
+
+@needs_vnni
+def test_the_bundled_trunk_passes_the_check_and_ignores_its_batch_mates():
+    runtime = OnnxCpuRuntime(BUNDLED_MODEL, "int8")
+    assert compare(runtime, OnnxCpuRuntime(BUNDLED_MODEL)).fault("int8") is None
+    tiles = generated_tiles(2, 384, 512)
+    tiles[1] //= 3
+    for together, tile in zip(runtime.detect(tiles), tiles, strict=True):
+        alone = runtime.detect(tile[None])[0]
+        assert len(alone.detections)
+        np.testing.assert_allclose(together.detections.boxes, alone.detections.boxes, atol=0.5)
+
+
+@needs_vnni
+def test_every_proposal_that_scores_is_given_and_a_cut_is_still_flagged(tmp_path):
+    folder, tiles = shutil.copytree(BUNDLED_MODEL, tmp_path / "m"), generated_tiles(1, 512, 512)
+    runtime, card = OnnxCpuRuntime(folder, "int8"), read_card(folder)
+    scores, selection = runtime.run_trunk(tiles).scores, card.detector.selection
+    assert scores[..., -1].max() <= selection.min_proposal_score < scores[..., -3].max()
+    assert not runtime.detect(tiles)[0].crowded
+
+    few = selection.model_copy(update={"proposals_per_level": 5})
+    detector = card.detector.model_copy(update={"selection": few})
+    write_card(card.model_copy(update={"detector": detector}), folder)
+    export_int8(folder, tiles)
+    assert OnnxCpuRuntime(folder, "int8").detect(tiles)[0].crowded
+
+
+@pytest.mark.parametrize(
+    ("vnni", "loss", "chosen"),
+    [(True, 0.4, "int8"), (True, 0.6, "fp32"), (True, None, "fp32"), (False, 0.0, "fp32")],
+)
+def test_auto_takes_int8_only_where_it_is_right_and_costs_little(
+    tmp_path, monkeypatch, vnni, loss, chosen
+):
+    monkeypatch.setattr(cpu, "has_vnni", lambda: vnni)
+    folder, card = shutil.copytree(BUNDLED_MODEL, tmp_path / "m"), read_card(BUNDLED_MODEL)
+    measured = None
+    if loss is not None:
+        measured = card.accuracy.model_copy(update={"map50": card.accuracy.map50 - loss})
+    write_card(card.model_copy(update={"int8_accuracy": measured}), folder)
+    assert load_runtime(folder, tmp_path, "onnxruntime").precision == chosen
+
+
+def test_int8_is_refused_where_it_could_overflow(tmp_path, monkeypatch):
+    monkeypatch.setattr(cpu, "has_vnni", lambda: False)
+    with pytest.raises(BackendError, match="no VNNI"):
+        load_runtime(BUNDLED_MODEL, tmp_path, "onnxruntime", "int8")
