@@ -21,7 +21,7 @@ from skewbox.service.scene.options import describe_invalid
 from skewbox.service.scene.plan import check_options
 from skewbox.service.settings import Settings
 
-_MAX_JSON_BYTES = 64 << 20
+_MAX_JSON_BYTES = 32 << 20
 _HOW_TO_SEND = (
     'send {"inputs": ["path, folder or URL", ...]} or upload with curl -F image=@FILE, and put '
     "options in the URL"

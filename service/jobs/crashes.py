@@ -1,8 +1,8 @@
 """Tells an input that kills the server from one that was only there when it died.
 
 A crash is a strike against each input in flight, and any progress clears an input's strikes. From
-the second strike, the input runs alone, after a wait that grows. A crash during that wait shows
-that the server dies without it, and clears it too.
+the second strike the input runs alone, and from the third, only after a wait that grows. A crash
+during that wait shows that the server dies without it, and clears it too.
 """
 
 import struct

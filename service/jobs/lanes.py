@@ -57,7 +57,7 @@ class Lanes:
                 self._judge(entry, error)
             finally:
                 self.backlog.release()
-            if self.backlog.idle:
+            if self.backlog.idle or self.backlog.on_trial is not None:
                 self.on_idle()
 
     def proceed(self) -> None:
@@ -70,7 +70,8 @@ class Lanes:
         """Makes a suspect wait. False if it has had all its chances."""
         waits = self.store.settings.job_retry_seconds
         excess = self.ledger.strikes.get(index, 0) - SUSPECT_STRIKES
-        if 0 <= excess < len(waits):
+        # The first try alone needs no wait, so two quick kills do not slow a job down.
+        if 0 < excess < len(waits):
             with self.recorder.recording(lane, WAITING, index):
                 if self.stopping.wait(waits[excess]):
                     raise StoppedError

@@ -70,7 +70,7 @@ class Store:
         return {job: state for job, (_, state) in known.items()}
 
     def count_by_status(self) -> dict[str, int]:
-        counts = Counter(state.status for state in self.states().values())
+        counts = Counter[str](state.status for state in self.states().values())
         return {status: counts[status] for status in ("accepted", "running", *FINISHED)}
 
     def source(self, job: str, order: Order, entry: Entry) -> Source:

@@ -51,7 +51,8 @@ class ModelWorker(Worker):
             resource_for(model_digest(folder), runtime.precision): threads,
             f"runs {runtime.backend} {runtime.card.name}": 1,
         }
-        super().__init__(*arguments, **options | {"nthreads": threads, "resources": resources})
+        options.update(nthreads=threads, resources=resources)
+        super().__init__(*arguments, **options)
         batcher = Batcher(runtime, exit_for_restart).__enter__()
         self.searcher = Searcher(batcher, settings.input_roots, Path(self.local_directory), threads)
         self.periodic_callbacks["readers"] = PeriodicCallback(self.searcher.tidy, 5000)

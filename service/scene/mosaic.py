@@ -34,7 +34,7 @@ class Piece:
 
 def place_piece(answer: Answer, scene: Scene) -> Piece:
     outlines = corners(answer.features.detections.boxes)
-    return Piece(answer, scene.location and scene.location.project(outlines))
+    return Piece(answer, scene.location.project(outlines) if scene.location else None)
 
 
 @dataclass

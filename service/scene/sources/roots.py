@@ -36,7 +36,7 @@ def requested_source(text: str, roots: Sequence[str]) -> Source:
         paths = [Path(root, text) for root in roots if not is_url(root)]
         if not paths:
             raise _outside(shown(text))
-        inside = [path for path in paths if _is_inside(path, roots)] or paths
+        inside = [path for path in paths if _resolved_inside(path, roots)] or paths
         address = next((path for path in inside if os.path.exists(path)), inside[0])  # noqa: PTH110
     address = confine(address, roots, shown(text))
     if isinstance(address, Path) and not os.path.exists(address):  # noqa: PTH110
@@ -73,12 +73,12 @@ def confine(address: Address, roots: Roots, name: str) -> Address:
         return url
     if roots is None:
         return address.absolute()
-    if not _is_inside(address, roots):
+    if (real := _resolved_inside(address, roots)) is None:
         raise _outside(name)
     # A link keeps its own name, since its sidecars lie beside it.
-    if address.name != ".." and _is_inside(address.parent, roots):
-        return Path(os.path.realpath(address.parent), address.name)
-    return Path(os.path.realpath(address))
+    if real != address and address.name != ".." and (up := _resolved_inside(address.parent, roots)):
+        return up / address.name
+    return real
 
 
 def normal_url(text: str) -> str:
@@ -118,15 +118,16 @@ def _steps(url: str) -> list[str]:
     return [unquote(step) for step in url.partition("?")[0].split("/")]
 
 
-def _is_inside(path: Path, roots: Sequence[str]) -> bool:
+def _resolved_inside(path: Path, roots: Sequence[str]) -> Path | None:
     try:
-        real = Path(os.path.realpath(path))
+        text = os.path.realpath(path)
         # At a loop of links, `realpath` leaves the rest of the path unresolved.
-        if real != Path(os.path.realpath(real)):
-            return False
+        if text != str(path) and text != os.path.realpath(text):
+            return None
     except (OSError, ValueError):
-        return False
-    return any(real.is_relative_to(root) for root in roots if not is_url(root))
+        return None
+    real = Path(text)
+    return real if any(real.is_relative_to(root) for root in roots if not is_url(root)) else None
 
 
 def _outside(name: str) -> ForbiddenError:

@@ -8,7 +8,6 @@ import re
 import tempfile
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 
 from skewbox.service.scene.errors import UnusableImageError
@@ -26,13 +25,9 @@ class Stage:
         self._files, self._source, self._stack = files, files.source, stack
         self._members: dict[Address, str] = {}
 
-    @cached_property
-    def _root(self) -> str:
-        temporary = tempfile.TemporaryDirectory(dir=self._source.scratch, prefix="skewbox-")
-        return self._stack.enter_context(temporary)
-
     def new_folder(self) -> Path:
-        return Path(tempfile.mkdtemp(dir=self._root)).absolute()
+        temporary = tempfile.TemporaryDirectory(dir=self._source.scratch, prefix="skewbox-")
+        return Path(self._stack.enter_context(temporary)).absolute()
 
     def add(self, address: Address, name: str, depth: int = 0) -> tuple[str, tuple[str, ...]]:
         """The path for GDAL to open, and the drivers that it may use."""
