@@ -80,7 +80,8 @@ class CropSampler:
 
     def _aim(self, rng: np.random.Generator, pane: Floats) -> tuple[LabelledImage, Floats]:
         """An image, and the 2×3 similarity that takes its coordinates to the pane's."""
-        scale = math.exp(rng.uniform(*np.log(self.augmentation.scales), 2).mean())
+        low, high = np.log(self.augmentation.scales)
+        scale = math.exp(rng.uniform(low, high, 2).mean())
         free = rng.random() < self.augmentation.rotation_rate
         angle = rng.uniform(0, 2 * math.pi) if free else rng.integers(4) * math.pi / 2
         cos, sin, mirror = math.cos(angle), math.sin(angle), rng.choice([-1, 1])

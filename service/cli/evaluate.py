@@ -64,7 +64,7 @@ def command(
     images = dataset.read(chosen) if is_scored else dataset.read_images(chosen)
     counts = describe_split("Scoring", images) if is_scored else []
     messages.print("\n".join(describe_dataset(dataset) + counts))
-    runtime = chosen_runtime(model, backend, precision)
+    runtime = chosen_runtime(model, backend, precision or ("fp32" if record else None))
     classes = runtime.card.classes
     if is_scored:
         check_scorable(images, classes)

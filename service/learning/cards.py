@@ -3,14 +3,21 @@
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import median
 from typing import Any
+
+import numpy as np
 
 from skewbox.model.card import ModelCard, read_card
 from skewbox.model.config import PRESETS, DetectorConfig
 from skewbox.model.data.dota import class_order
 from skewbox.model.errors import DataError, TrainingError
 from skewbox.service.learning.datasets import Split
+
+# It is quick enough for larger tiles, which waste less on overlap. The papers use 1024 and 200.
+_NANO_TILING: dict[str, Any] = {
+    "tile_sides": (256, 384, 512, 640, 768, 896, 1024, 1152, 1280),
+    "tile_overlap": 160,
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +48,7 @@ def new_card(name: str, training: Split, choices: ModelChoices) -> ModelCard:
         preset=preset,
         classes=classes,
         detector=_config(preset, parent).model_copy(update=choices.changes),
+        **_NANO_TILING if preset == "nano" else {},
         gsd_range_m=choices.gsd_range or _gsd_range(training),
         class_lengths_m=_class_lengths(training, classes),
         training_data=f"{credit}, after: {parent.training_data}" if parent else credit,
@@ -73,4 +81,5 @@ def _class_lengths(training: Split, classes: tuple[str, ...]) -> dict[str, float
             clear = objects[~objects.difficult]
             for label, length in zip(clear.labels, clear.boxes[:, 2], strict=True):
                 lengths[label].append(length)
-    return {classes[label]: float(f"{median(lengths[label]):.3g}") for label in sorted(lengths)}
+    # The larger objects say whether a class can be seen at all, and what size is past belief.
+    return {classes[i]: float(f"{np.quantile(lengths[i], 0.9):.3g}") for i in sorted(lengths)}

@@ -108,16 +108,15 @@ def score(runtime: Runtime, split: Split, found: Sequence[Found]) -> Evaluation:
 
 
 def with_evaluation(card: ModelCard, evaluation: Evaluation) -> ModelCard:
-    """A float32 result also sets the default threshold. A half-precision one is its companion."""
+    """A float32 result also sets the default threshold. Other precisions' are set beside it."""
     new, old = evaluation.accuracy, card.accuracy
     if new.precision == "fp32":
         threshold = best_threshold(list(evaluation.rankings.values()))
-        return card.model_copy(
-            update={"accuracy": new, "fp16_accuracy": None, "min_score": threshold}
-        )
+        outdated = {"fp16_accuracy": None, "int8_accuracy": None}
+        return card.model_copy(update={"accuracy": new, "min_score": threshold, **outdated})
     if old is None or (old.data, old.images) != (new.data, new.images):
         raise DataError("record the fp32 accuracy on the same data first")
-    return card.model_copy(update={"fp16_accuracy": new})
+    return card.model_copy(update={f"{new.precision}_accuracy": new})
 
 
 def _aoi(sample: Sample) -> str | None:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from skewbox.export import cpu
 from skewbox.export.onnx_export import export_onnx
 from skewbox.export.runtimes.onnx_cpu import OnnxCpuRuntime
 from skewbox.model.card import CARD_FILE, ModelCard, write_card
@@ -26,6 +27,7 @@ from skewbox.model.training.recipe import RECIPES
 from skewbox.model.training.run import OnStep, finish_run, start_run
 from skewbox.model.training.schedule import Choices, plan
 from skewbox.model.weights import save_weights
+from skewbox.service.learning.calibration import calibrate
 from skewbox.service.learning.cards import ModelChoices, new_card
 from skewbox.service.learning.charts import draw_curves
 from skewbox.service.learning.datasets import Dataset, Split
@@ -116,6 +118,12 @@ def finish(output: Path, trained: Trained, on_scoring: OnProgress) -> Evaluation
         found = predict(runtime, validation, on_scoring)
         evaluation = score(runtime, validation, found)
         card = with_evaluation(card, evaluation)
+        if cpu.has_vnni():
+            calibrate(output, trained.training)
+            quick = OnnxCpuRuntime(output, "int8")
+            card = with_evaluation(
+                card, score(quick, validation, predict(quick, validation, on_scoring))
+            )
         write_card(card, output)
         draw_predictions(validation, found, card, output / PICTURE_FILE)
         draw_curves(evaluation.rankings, output / CURVES_FILE)
