@@ -2,23 +2,29 @@
 
 import math
 from itertools import product
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 from rasterio.enums import ColorInterp, Interleaving, MaskFlags, Resampling
-from rasterio.io import DatasetReader
 from rasterio.windows import Window
 
 from skewbox.model.boxes import Flags, Pixels
+from skewbox.service.scene.errors import OptionError
+from skewbox.service.scene.raster import Raster
 from skewbox.service.scene.sampling import sample
+from skewbox.service.scene.sources.opening import SEQUENTIAL
 from skewbox.service.scene.stretch import estimate_range, patch_extremes, to_bytes
+from skewbox.service.scene.validity import blacken, mark_missing
 
 
 class ColourReader:
     def __init__(
-        self, dataset: DatasetReader, *, bands: tuple[int, ...], rescale: tuple[float, ...] | None
+        self, dataset: Raster, *, bands: tuple[int, ...], rescale: tuple[float, ...] | None
     ) -> None:
         self._dataset, self.bands = dataset, bands
+        if len({dataset.dtypes[band - 1] for band in bands}) > 1:
+            raise OptionError(f"bands: {bands} differ in data type; choose bands of one type")
         self._palette = self._read_palette()
         self._has_own_mask = dataset.mask_flag_enums[bands[0] - 1] == [MaskFlags.per_dataset]
         self._alpha = self._find_alpha()
@@ -26,15 +32,26 @@ class ColourReader:
 
     def read(self, window: Window, shape: tuple[int, int]) -> Pixels:
         """The window, resampled to (rows, columns, 3)."""
-        pixels = np.empty((*shape, 3), np.uint8)
-        if self._palette is None and not self.rescale and len(self.bands) == 3:
-            # GDAL interleaves as it copies, which spares a pass over the pixels.
-            _, invalid = self._read_values(window, shape, np.moveaxis(pixels, 2, 0))
-        else:
-            invalid = self._convert(*self._read_values(window, shape), pixels)
-        if invalid is not None:
-            pixels[invalid] = 0
+        values, invalid = self._read_values(window, shape)
+        if self._palette is not None:
+            values = self._palette.take(values[..., 0], axis=0)
+        pixels = to_bytes(values, *self.rescale) if self.rescale else values
+        if pixels.shape[2] == 1:
+            pixels = np.dstack([pixels] * 3)
+        if invalid.any():
+            blacken(pixels.reshape(-1, 3), invalid.ravel())
         return pixels
+
+    @property
+    def is_striped(self) -> bool:
+        return bool(self._dataset.block_shapes[0][1] == self._dataset.width)
+
+    @property
+    def is_cheap_to_reopen(self) -> bool:
+        """A second reader would repeat a download, a tiled copy, or decoding from the top."""
+        dataset = self._dataset
+        is_local = isinstance(dataset.address, Path)
+        return is_local and dataset.tiled_copy is None and dataset.driver not in SEQUENTIAL
 
     def stores(self, window: Window) -> bool:
         """False if a sparse GeoTIFF has left out every block under the window."""
@@ -51,38 +68,31 @@ class ColourReader:
             for band, y, x in product(planes, rows, columns)
         )
 
-    def _convert(self, values: NDArray, invalid: Flags | None, pixels: Pixels) -> Flags | None:
-        if self._palette is not None:
-            values = np.moveaxis(self._palette[values[0]], 2, 0)
-        for index, band in enumerate(values):
-            shown = to_bytes(band, *self.rescale) if self.rescale else band
-            for channel in range(index, 3, len(values)):
-                pixels[..., channel] = shown
-        return invalid
-
-    def _read_values(
-        self, window: Window, shape: tuple[int, int], out: NDArray | None = None
-    ) -> tuple[NDArray, Flags | None]:
-        dataset = self._dataset
+    def _read_values(self, window: Window, shape: tuple[int, int]) -> tuple[NDArray, Flags]:
+        """(rows, columns, bands) values, and which pixels are invalid."""
+        dataset, first = self._dataset, self.bands[0]
         resampling = Resampling.bilinear if self._palette is None else Resampling.nearest
-        into = {"out_shape": shape} if out is None else {"out": out}
-        values = dataset.read(self.bands, window=window, resampling=resampling, **into)
-        faults = []
-        nodata = dataset.nodatavals[self.bands[0] - 1]
-        if nodata is not None:
-            faults.append((values == nodata).all(axis=0))
-        if values.dtype.kind == "f":
-            faults.append(~np.isfinite(values).all(axis=0))
+        dtype = np.dtype(dataset.dtypes[first - 1])
+        values, invalid = np.empty((*shape, len(self.bands)), dtype), np.zeros(shape, bool)
+        # GDAL interleaves as it copies, which spares a pass over the pixels.
+        dataset.read(
+            self.bands, window=window, resampling=resampling, out=values.transpose(2, 0, 1)
+        )
+        nodata = dataset.nodatavals[first - 1]
+        if nodata is not None or dtype.kind == "f":
+            # As the file rounds it.
+            stored = float(np.array(nodata, dtype if dtype.kind == "f" else float))
+            mark_missing(values.reshape(invalid.size, -1), stored, invalid.ravel())
         if self._has_own_mask:
-            faults.append(dataset.read_masks(self.bands[0], window=window, out_shape=shape) == 0)
+            invalid |= dataset.read_masks(first, window=window, out_shape=shape) == 0
         if self._alpha is not None:
-            faults.append(dataset.read(self._alpha, window=window, out_shape=shape) == 0)
-        return values, np.logical_or.reduce(faults) if faults else None
+            invalid |= dataset.read(self._alpha, window=window, out_shape=shape) == 0
+        return values, invalid
 
     def _default_range(self) -> tuple[float, float] | None:
         if self._palette is not None:
             return None
-        if any(self._dataset.dtypes[band - 1] != "uint8" for band in self.bands):
+        if self._dataset.dtypes[self.bands[0] - 1] != "uint8":
             return estimate_range(sample(self._dataset.width, self._dataset.height, self._extremes))
         bits = self._dataset.get_tag_item("NBITS", "IMAGE_STRUCTURE", self.bands[0])
         return (0, 2 ** int(bits) - 1) if bits else None

@@ -24,7 +24,7 @@ from skewbox.service.scene.batcher import Batcher
 from skewbox.service.scene.merging import Sightings, merge, place
 from skewbox.service.scene.plan import Plan
 from skewbox.service.scene.supply import Supply
-from skewbox.service.scene.tiling import Rectangle, Tile, subdivide
+from skewbox.service.scene.tiling import Block, Rectangle, Tile, subdivide
 
 _MAX_SUBDIVISIONS = 2
 _NOTHING = TileResult(Detections.join([]), crowded=False)
@@ -68,8 +68,12 @@ class Search:
     ) -> Generator[BlockResult, None, None]:
         """The result of each of the plan's blocks at `indices`. `on_tile` may raise to stop."""
         plan, indices = self._plan, list(indices)
-        with closing(self._results(self._cut(indices))) as results:
-            for block in (plan.blocks[index] for index in indices):
+        blocks = [plan.blocks[index] for index in indices]
+        with (
+            closing(self._supply.read(indices, self._batcher.runtime.streams)) as supplied,
+            closing(self._results(_cut(blocks, supplied))) as results,
+        ):
+            for block in blocks:
                 parts, tiles_run, crowded = [], 0, []
                 for tile, pixels, result in islice(results, len(block.tiles)):
                     tiles_run += result is not _NOTHING
@@ -82,12 +86,6 @@ class Search:
                         parts.append(place(plan.wanted(found, block.level), tile, plan.min_score))
                     on_tile()
                 yield BlockResult(Sightings.join(parts), tiles_run, crowded)
-
-    def _cut(self, indices: list[int]) -> Iterator[tuple[Tile, Pixels | None]]:
-        for index in indices:
-            block, pixels = self._plan.blocks[index], self._supply.read(index)
-            for tile in block.tiles:
-                yield tile, None if pixels is None else tile.cut_from(pixels, *block.area[:2])
 
     def _results(
         self, tiles: Iterable[tuple[Tile, Pixels | None]]
@@ -135,6 +133,14 @@ class Search:
         both = Detections.join([result.detections, merged])
         kept = rotated_nms(both.boxes, both.scores, both.labels, max_iou=card.max_iou)
         return TileResult(both[kept], crowded), count
+
+
+def _cut(
+    blocks: list[Block], supplied: Iterable[Pixels | None]
+) -> Iterator[tuple[Tile, Pixels | None]]:
+    for block, pixels in zip(blocks, supplied, strict=True):
+        for tile in block.tiles:
+            yield tile, None if pixels is None else tile.cut_from(pixels, *block.area[:2])
 
 
 def _is_blank(pixels: Pixels) -> bool:

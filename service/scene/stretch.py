@@ -1,11 +1,12 @@
-"""One range of values for a whole scene that is not 8-bit."""
+"""One range of values for a whole scene that is not 8-bit, and its mapping onto bytes."""
 
 from collections.abc import Iterable
 
 import numpy as np
+from numba import njit
 from numpy.typing import NDArray
 
-from skewbox.model.boxes import Flags, Floats
+from skewbox.model.boxes import Flags, Floats, Pixels
 
 _PATCH = 32
 
@@ -30,29 +31,45 @@ def estimate_range(samples: Iterable[Floats]) -> tuple[float, float]:
     return (low, high) if high > low else (0.0, 1.0)
 
 
-def patch_extremes(values: NDArray, invalid: Flags | None) -> Floats:
-    """(3, patches): each patch's least value, and its dimmest and brightest pixel.
+def patch_extremes(values: NDArray, invalid: Flags) -> Floats:
+    """(3, patches) for (H, W, bands): each patch's least value, and dimmest and brightest pixel.
 
     A pixel is as bright as its brightest band, so that a flat colour has no contrast.
     """
-    least, greatest = values.min(axis=0).astype(np.float32), values.max(axis=0).astype(np.float32)
-    # Zero in every band is fill, whether or not the file says so.
-    fill = (least == 0) & (greatest == 0)
-    ignored = fill if invalid is None else fill | invalid
-    if ignored.all():
-        return np.empty((3, 0))
-    extremes = []
-    for plane, pick in ((least, np.fmin), (greatest, np.fmin), (greatest, np.fmax)):
-        plane[ignored] = np.nan
-        rows = [pick.reduce(plane[top : top + _PATCH]) for top in range(0, len(plane), _PATCH)]
-        extremes.append(pick.reduceat(rows, np.arange(0, plane.shape[1], _PATCH), axis=1).ravel())
-    return np.array(extremes, np.float64)[:, np.isfinite(extremes).all(axis=0)]
+    extremes = np.full((*-(-np.array(invalid.shape) // _PATCH), 3), [np.inf, np.inf, -np.inf])
+    _find_extremes(values, invalid, extremes)
+    return extremes[np.isfinite(extremes).all(axis=2)].T
 
 
-def to_bytes(band: NDArray, low: float, high: float) -> Floats:
-    """Values from 0 to 255 that are rounded by a cast. NaN becomes 0."""
-    with np.errstate(over="ignore", invalid="ignore"):
-        values = np.subtract(band, low, dtype=np.float32)
-        values *= 255 / (high - low)
-        values += 0.5
-    return np.fmin(np.fmax(values, 0, out=values), 255, out=values)
+@njit(cache=True, nogil=True)
+def _find_extremes(values: NDArray, invalid: Flags, extremes: Floats) -> None:
+    height, width, bands = values.shape
+    for y in range(height):
+        for first in range(0, width, _PATCH):
+            patch = extremes[y // _PATCH, first // _PATCH]
+            darkest, dimmest, brightest = patch[0], patch[1], patch[2]
+            for x in range(first, min(first + _PATCH, width)):
+                a, b, c = values[y, x, 0], values[y, x, bands // 2], values[y, x, bands - 1]
+                least, greatest = min(a, b, c), max(a, b, c)
+                # Zero in every band is fill, whether or not the file says so.
+                if not (invalid[y, x] or least == greatest == 0):
+                    darkest = min(darkest, least)
+                    dimmest, brightest = min(dimmest, greatest), max(brightest, greatest)
+            patch[0], patch[1], patch[2] = darkest, dimmest, brightest
+
+
+def to_bytes(values: NDArray, low: float, high: float) -> Pixels:
+    """Rounded and clipped. NaN becomes 0."""
+    pixels = np.empty(values.shape, np.uint8)
+    with np.errstate(over="ignore"):
+        _stretch(values.ravel(), np.float32(low), np.float32(255 / (high - low)), pixels.ravel())
+    return pixels
+
+
+@njit(cache=True, nogil=True)
+def _stretch(values: NDArray, low: np.float32, gain: np.float32, pixels: Pixels) -> None:
+    black, white = np.float32(0), np.float32(255)
+    for i in range(len(values)):
+        level = (np.float32(values[i]) - low) * gain + np.float32(0.5)
+        level = level if level > black else black
+        pixels[i] = np.int32(level if level < white else white)

@@ -1,13 +1,16 @@
 """The pixels of a plan's blocks. Coarse ones are made from finer ones, so a file is read once."""
 
 from collections import OrderedDict
+from collections.abc import Generator, Sequence
+from contextlib import closing
 
 import numpy as np
 from numba import njit
 
 from skewbox.model.boxes import Pixels
 from skewbox.service.scene.plan import Plan
-from skewbox.service.scene.tiling import REDUCTION, Rectangle
+from skewbox.service.scene.readers import read_ahead
+from skewbox.service.scene.tiling import REDUCTION, Block, Rectangle
 
 _KEPT_BYTES = 96 << 20
 
@@ -24,22 +27,23 @@ class Supply:
         self._kept: OrderedDict[int, _Reduced] = OrderedDict()
         self._kept_bytes = 0
 
-    def read(self, index: int) -> Pixels | None:
-        """None where the file stores nothing."""
-        block, window = self._plan.blocks[index], self._plan.window
-        if block.level:
-            pixels = self._assemble(block.area, block.parts)
-        else:
-            pixels = self._plan.view.read_stored(block.area.moved(window.left, window.top))
-        if index in self._parts and index not in self._kept:
-            self._keep(index, None if pixels is None else _reduce(pixels, block.area))
-        return pixels
+    def read(self, indices: Sequence[int], streams: int) -> Generator[Pixels | None, None, None]:
+        """Each block's pixels, or None where the file stores nothing."""
+        blocks, window = self._plan.blocks, self._plan.window
+        areas = [blocks[i].area.moved(*window[:2]) for i in indices if not blocks[i].level]
+        with closing(read_ahead(self._plan, areas, streams)) as finest:
+            for index in indices:
+                block = blocks[index]
+                pixels = self._assemble(block, streams) if block.level else next(finest)
+                if index in self._parts and index not in self._kept:
+                    self._keep(index, None if pixels is None else _reduce(pixels, block.area))
+                yield pixels
 
-    def _assemble(self, area: Rectangle, parts: tuple[int, ...]) -> Pixels | None:
-        pixels = None
-        for part in parts:
+    def _assemble(self, block: Block, streams: int) -> Pixels | None:
+        area, pixels = block.area, None
+        for part in block.parts:
             if part not in self._kept:
-                self.read(part)
+                (_,) = self.read([part], streams)
             self._kept.move_to_end(part)
             if reduced := self._kept[part]:
                 place, small = reduced

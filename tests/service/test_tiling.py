@@ -1,6 +1,7 @@
 """Seams, edges and crowds, with a runtime that is exact within each tile."""
 
 from itertools import pairwise
+from threading import current_thread
 
 import numpy as np
 import pytest
@@ -10,8 +11,10 @@ from PIL import Image
 
 from skewbox.export.runtimes.base import TileResult
 from skewbox.model.detections import Detections
+from skewbox.service.scene import readers
 from skewbox.service.scene.batcher import Batcher
 from skewbox.service.scene.colours import ColourReader
+from skewbox.service.scene.errors import UnusableImageError
 from skewbox.service.scene.merging import Sightings, merge
 from skewbox.service.scene.options import DetectOptions
 from skewbox.service.scene.pipeline import conclude
@@ -198,11 +201,29 @@ def test_every_pass_shares_one_reading_of_the_file(painted, tmp_path, monkeypatc
     assert sum(window.width * window.height for window in windows) < 1.3 * 2500**2
 
 
+@pytest.mark.parametrize("tiled", [True, False])
+def test_several_readers_give_the_same_answer_and_report_damage(
+    painted, tmp_path, monkeypatch, tiled
+):
+    ships = [(300, y, 120, 40, y) for y in range(200, 7000, 300)]
+    path = write_raster(tmp_path / "a.tif", paint(600, 7200, ships), tiled=tiled)
+    alone = search(painted, path)["features"]
+    read, threads = ColourReader.read, set()
+    monkeypatch.setattr(readers, "usable_cores", lambda: 4)
+    monkeypatch.setattr(ColourReader, "read", lambda *a: threads.add(current_thread()) or read(*a))
+    assert (search(painted, path)["features"], len(alone)) == (alone, len(ships))
+    assert len(threads) == 3
+    path.write_bytes(path.read_bytes()[:9_000_000])
+    with pytest.raises(UnusableImageError, match="cut short"):
+        search(painted, path)
+    assert not any(thread.is_alive() for thread in threads)
+
+
 def test_a_coarse_block_is_the_scene_averaged(painted, tmp_path):
     pixels = np.random.default_rng(0).integers(0, 256, (1503, 2710, 3), np.uint8)
     source = Source(write_raster(tmp_path / "a.tif", pixels), "a.tif")
     with open_plan(source, painted.runtime.card, DetectOptions()) as plan:
-        coarse = Supply(plan).read(len(plan.blocks) - 1)
+        (coarse,) = Supply(plan).read([len(plan.blocks) - 1], streams=1)
     np.testing.assert_array_equal(coarse, Image.fromarray(pixels[:1500, :2708]).reduce(4))
 
 
