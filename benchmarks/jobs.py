@@ -84,14 +84,14 @@ def detect(server, path):
 
 def kills(folder, images, arguments):
     large, small = scene(folder, images, 6144), scene(folder, images, 512)
-    paths, chance, seen = [large, *[small] * 20] * 6, random.Random(arguments.seed), []
+    paths, chance, seen = [large, *[small] * 20] * 4, random.Random(arguments.seed), []
     for kill in range(20):
         with server_on(folder) as server:
             if not kill:
                 job = submit(server.client, *paths)
             # On a fast machine, the job must still outlast the kills.
             moment = time.monotonic() + chance.uniform(0, 1.2)
-            while (shown := server.client.get(job).json())["progress"] < 4.5 * (kill + 1):
+            while (shown := server.client.get(job).json())["progress"] < 4 * (kill + 1):
                 if time.monotonic() > moment:
                     break
                 time.sleep(0.03)
@@ -199,6 +199,7 @@ def poison(folder, images, arguments):
     """Asking for the file is what kills, so it is served over HTTP."""
     small, job, starts = scene(folder, images, 512), None, 0
     with http_site(folder) as site:
+        site.handle_error = lambda *_: None
         settings = {"SKEWBOX_INPUT_ROOTS": f"{folder},{site.url}"}
         inputs = [small] * 5 + [f"{site.url}/{small.name}?poison"] + [small] * 5
         while not (folder / "done").exists():

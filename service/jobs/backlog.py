@@ -15,7 +15,7 @@ class Backlog:
     def __init__(self, entries: list[Entry], suspects: Collection[int]) -> None:
         self._ready = deque(entry for entry in entries if entry.index not in suspects)
         self._suspects = deque(entry for entry in entries if entry.index in suspects)
-        self._delayed: list[tuple[float, int, Entry]] = []
+        self._delayed: list[tuple[float, int, bool, Entry]] = []
         self._busy, self._open, self._changed = 0, True, threading.Condition()
         self.on_trial: int | None = None
 
@@ -42,9 +42,10 @@ class Backlog:
         with self._changed:
             self._busy -= 1
 
-    def retry(self, entry: Entry, seconds: float) -> None:
+    def retry(self, entry: Entry, seconds: float, *, last: bool = False) -> None:
+        """After `seconds`, it goes to the front of the queue, or the back."""
         with self._changed:
-            heapq.heappush(self._delayed, (time.monotonic() + seconds, entry.index, entry))
+            heapq.heappush(self._delayed, (time.monotonic() + seconds, entry.index, last, entry))
         self.acquit([entry.index])
 
     def accuse(self, entry: Entry) -> None:
@@ -68,6 +69,9 @@ class Backlog:
         if self._suspects:
             self.on_trial = self._suspects[0].index
             return self._suspects.popleft()
-        if self._delayed and self._delayed[0][0] <= time.monotonic():
-            return heapq.heappop(self._delayed)[2]
+        while self._delayed and self._delayed[0][0] <= time.monotonic():
+            _, _, last, entry = heapq.heappop(self._delayed)
+            if not last:
+                return entry
+            self._ready.append(entry)
         return self._ready.popleft() if self._ready else None

@@ -31,6 +31,7 @@ CREATE TABLE footprints (input INTEGER PRIMARY KEY, data BLOB NOT NULL)
 """
 # SQLite takes no value over a gigabyte.
 _PART_BYTES = 64 << 20
+_PAGES_HELD = 65_535
 _UNFINISHED = "status IN ('accepted', 'running')"
 
 
@@ -61,6 +62,8 @@ class Database:
 
     @contextmanager
     def transaction(self, *, writing: bool = True) -> Iterator[None]:
+        # Readers are shut out from the first page written, so a mosaic's changes wait in memory.
+        self._run(f"PRAGMA cache_spill = {_PAGES_HELD}")
         self._run("BEGIN IMMEDIATE" if writing else "BEGIN")
         try:
             yield

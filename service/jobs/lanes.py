@@ -108,7 +108,8 @@ class Lanes:
             self.ledger.fail(entry, reason)
         elif (tries := self.tries.get(index, 0)) < len(waits):
             self.tries[index] = tries + 1
-            self.backlog.retry(entry, waits[tries])
+            # In a long outage, no input spends a second try before all have had their first.
+            self.backlog.retry(entry, waits[tries], last=True)
         else:
             self.ledger.fail(entry, f"after {tries + 1} tries, {reason}")
 

@@ -35,7 +35,7 @@ class LocalExecutor:
     def __init__(self, batcher: Batcher) -> None:
         runtime = batcher.runtime
         self._batcher, self.card, self.ran_on = batcher, runtime.card, runtime
-        self.lanes = min(32, 2 * runtime.streams * runtime.batch_size + 1)
+        self.lanes = min(32, runtime.streams * runtime.batch_size + 2)
         self._large = LargeScenes(max(2, runtime.streams // 4))
 
     def obstacle(self) -> str | None:

@@ -44,6 +44,7 @@ class ModelWorker(Worker):
         from skewbox.service.scene.batcher import Batcher
 
         folder = settings.models[0]
+        _quieten()
         runtime = load_runtime(folder, settings.engine_cache, settings.backend, settings.precision)
         # One more than the model takes, so that the next task's pixels are read meanwhile.
         threads = max(3, runtime.streams + 1)
@@ -69,6 +70,7 @@ def work(settings: Settings, host: str | None, port: int | None) -> None:
         )
     model_digest(settings.models[0])
     dask.config.set(_CONFIGURATION)
+    _quieten()
     folder = settings.data_dir / "workers"
     options = {
         "security": security,
@@ -115,3 +117,10 @@ def _judge(address: str, error: BaseException) -> None:
                 f"TLS with {address} failed; check that one authority signed both certificates"
             ) from None
     _log.warning("Waiting for the scheduler at %s: %s", address, causes[-1])
+
+
+def _quieten() -> None:
+    """The command itself names a failure to load the model, in one line."""
+    nanny = logging.getLogger("distributed.nanny")
+    nanny.setLevel(logging.WARNING)
+    nanny.addFilter(lambda line: not (line.exc_info and isinstance(line.exc_info[1], SkewboxError)))
