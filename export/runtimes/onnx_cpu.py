@@ -28,6 +28,7 @@ class OnnxCpuRuntime(TwoStageRuntime):
         self.backend, self.streams = self._sessions.backend, self._sessions.streams
         config = self.card.detector
         self._trunk, head = (model_file(folder, name) for name in graph_files(precision))
+        self._sessions.read(self._trunk)
         self._head: onnxruntime.InferenceSession = self._sessions.open(head)
         points = (config.roi_size * config.roi_samples) ** 2
         samples = points * (config.roi_channels or config.channels)

@@ -30,6 +30,8 @@ class Sessions:
         self.streams = usable_cores()
         self._kept = functools.lru_cache(_SESSIONS_KEPT)(self.open)
         self._opening = threading.Lock()
+        # Read once, so that a folder which is overwritten meanwhile cannot mix two models.
+        self.read = functools.cache(Path.read_bytes)
 
     def get(self, path: Path, threads: int = 1, **dimensions: int) -> Any:
         with self._opening:
@@ -49,6 +51,8 @@ class Sessions:
         for name, size in dimensions.items():
             options.add_free_dimension_override_by_name(name, size)
         try:
-            return onnxruntime.InferenceSession(path, options, providers=list(self.providers))
+            return onnxruntime.InferenceSession(
+                self.read(path), options, providers=list(self.providers)
+            )
         except UNREADABLE as error:
             raise ModelError(f"{path} is damaged{remedy(path)}") from error

@@ -81,7 +81,7 @@ def score(
 
 
 def files_of(plan: Plan) -> Files:
-    return plan.view.scene.colours._dataset.inputs
+    return plan.view.scene.files
 
 
 def stamp_of(plan: Plan) -> str:

@@ -17,6 +17,7 @@ from skewbox.service.scene.raster import (
     open_raster,
     with_random_access,
 )
+from skewbox.service.scene.sources.files import Files
 
 # To display an EXIF orientation: whether to transpose, then mirror columns, then mirror rows.
 _ORIENTATIONS = {
@@ -34,6 +35,7 @@ _ORIENTATIONS = {
 @dataclass(frozen=True)
 class Scene:
     source: Source
+    files: Files
     width: int
     height: int
     colours: ColourReader
@@ -90,6 +92,8 @@ def open_scene(
             colours = ColourReader(
                 with_random_access(dataset, source, stack), bands=bands, rescale=rescale
             )
-            yield Scene(source, columns, rows, colours, orientation, location, warnings)
+            yield Scene(
+                source, dataset.inputs, columns, rows, colours, orientation, location, warnings
+            )
         except GDAL_ERRORS as error:
             raise source.damaged(error) from None
