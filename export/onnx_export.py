@@ -4,6 +4,7 @@
 function of stock operators, which a runtime expands unless it has a kernel of that name.
 """
 
+import copy
 import logging
 import warnings
 from collections.abc import Mapping, Sequence
@@ -16,8 +17,9 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim
 
+from skewbox.export.graphs import rebuild
 from skewbox.export.names import DOMAIN, HEAD_OUTPUTS, PLUGIN_VERSION, TRUNK_OUTPUTS
-from skewbox.model.card import graph_files
+from skewbox.model.card import POOLED_HEAD_FILE, graph_files
 from skewbox.model.config import Precision
 from skewbox.model.files import replacing
 from skewbox.model.network.detector import Detector, Head, Trunk
@@ -63,8 +65,11 @@ def _node(
 def export_onnx(detector: Detector, folder: Path, precision: Precision = "fp32") -> None:
     """TensorRT is strongly typed, so the precision of each tensor is written into the graphs."""
     detector = for_inference(detector, precision)
-    graphs = _trunk_graph(detector), _head_graph(detector)
-    for name, graph in zip(graph_files(precision), graphs, strict=True):
+    trunk, head = _trunk_graph(detector), _head_graph(detector)
+    graphs = dict(zip(graph_files(precision), (trunk, head), strict=True))
+    if precision == "fp32":
+        graphs[POOLED_HEAD_FILE] = _without_pooling(head)
+    for name, graph in graphs.items():
         with replacing(folder / name) as path:
             path.write_bytes(graph.SerializeToString())
 
@@ -101,6 +106,18 @@ def _head_graph(detector: Detector) -> onnx.ModelProto:
     }
     model = _trace(Head(detector), inputs, HEAD_OUTPUTS)
     _define(model, "RotatedRoiAlign", _trace(GatherRotatedRoiAlign(grid), inputs, ["pooled"]))
+    return model
+
+
+def _without_pooling(head: onnx.ModelProto) -> onnx.ModelProto:
+    """Takes `pooled` (B, R, cells, C) in place of the pyramid."""
+    model = copy.deepcopy(head)
+    graph, floats = model.graph, onnx.TensorProto.FLOAT
+    pooling = next(node for node in graph.node if node.domain == DOMAIN)
+    pooling.CopyFrom(onnx.helper.make_node("Identity", ["pooled"], pooling.output))
+    graph.input.append(onnx.helper.make_tensor_value_info("pooled", floats, [None] * 4))
+    rebuild(graph, graph.node)
+    model.ClearField("functions")
     return model
 
 

@@ -15,6 +15,8 @@ FORMAT_VERSION = 2
 CARD_FILE = "card.json"
 WEIGHTS_FILE = "weights.safetensors"
 YOLO_FILE = "yolo.onnx"
+# The head without its RoIAlign, which a CPU runs in numba. Version 1 folders do not have it.
+POOLED_HEAD_FILE = "head.pooled.onnx"
 # Everything that a model folder may hold, as patterns.
 MODEL_FILES = (CARD_FILE, WEIGHTS_FILE, YOLO_FILE, "trunk.*onnx", "head.*onnx")
 BUNDLED_MODEL = Path(__file__).parent / "bundled"

@@ -1,12 +1,12 @@
 """Makes a model folder's int8 trunk from its float32 one."""
 
-import graphlib
 import math
 from collections.abc import Iterable
 from pathlib import Path
 
 import onnx
 
+from skewbox.export.graphs import rebuild
 from skewbox.export.int8.rewriting import Rewriter
 from skewbox.export.int8.writer import CONTRIB, Writer
 from skewbox.model.boxes import Pixels
@@ -21,12 +21,8 @@ def export_int8(folder: Path, tiles: Iterable[Pixels]) -> None:
     model = onnx.load_model(model_file(folder, graph_files()[0]))
     writer = Rewriter(model, config.input_scaling, tiles).rewrite()
     _decode_only_what_scores(writer, config.selection)
-    graph = model.graph
-    nodes = _needed_for([output.name for output in graph.output], writer.nodes)
-    read = {name for node in nodes for name in node.input}
-    constants = [own for own in (*graph.initializer, *writer.constants) if own.name in read]
-    graph.CopyFrom(onnx.helper.make_graph(nodes, graph.name, graph.input, graph.output, constants))
-    for proposals in graph.output[1:]:
+    rebuild(model.graph, writer.nodes, writer.constants)
+    for proposals in model.graph.output[1:]:
         proposals.type.tensor_type.shape.dim[2].dim_param = "count"
     model.opset_import.append(onnx.helper.make_opsetid(CONTRIB, 1))
     with replacing(folder / graph_files("int8")[0]) as path:
@@ -44,15 +40,3 @@ def _decode_only_what_scores(writer: Writer, selection: Selection) -> None:
     count = writer.count_above(logits, floor, spare=2, most=selection.proposals_per_level)
     for node in rankings:
         node.input[1] = count
-
-
-def _needed_for(outputs: list[str], nodes: list[onnx.NodeProto]) -> list[onnx.NodeProto]:
-    """In an order in which they can run."""
-    makers = {name: index for index, node in enumerate(nodes) for name in node.output}
-    needs: dict[int, list[int]] = {}
-    waiting = [makers[name] for name in outputs]
-    for index in waiting:
-        if index not in needs:
-            needs[index] = [makers[name] for name in nodes[index].input if name in makers]
-            waiting += needs[index]
-    return [nodes[index] for index in graphlib.TopologicalSorter(needs).static_order()]

@@ -11,7 +11,7 @@ from skewbox.model.cores import usable_cores
 from skewbox.model.errors import ModelError
 from skewbox.model.onnx_runtime import UNREADABLE, onnxruntime
 
-_SESSIONS_KEPT = 10
+_SESSIONS_KEPT = 12
 
 # One arena for all sessions, or each tile shape would hold on to its own peak.
 onnxruntime.create_and_register_allocator(

@@ -51,7 +51,8 @@ class Plan:
 
     def wanted(self, found: Detections, level: int) -> Detections:
         """Those of the classes asked for. A coarse pass can take a roof for a giant car."""
-        kept = np.isin(self.card.classes, self.options.classes or self.card.classes)[found.labels]
+        asked = self.options.classes or self.card.classes
+        kept = np.array([name in asked for name in self.card.classes])[found.labels]
         if level and self.view.gsd is not None:
             metres = found.boxes[:, 2] * REDUCTION**level * self.view.gsd / self.view.scale
             kept &= metres < np.array(longest_credible(self.card))[found.labels]

@@ -6,7 +6,9 @@ import pytest
 import torch
 import torchvision
 
+from skewbox.model.config import DetectorConfig
 from skewbox.model.ops.roi_align import GatherRotatedRoiAlign, RoiGrid, RotatedRoiAlign, pack_levels
+from skewbox.model.pooling import pool_rois
 from support.geometry import random_boxes
 
 STRIDES, TILE = (4, 8, 16, 32), (96, 160)
@@ -43,6 +45,22 @@ def pool_one(levels, roi, grid):
         )
     cells = values.reshape(grid.size, grid.samples, grid.size, grid.samples, 3).mean((1, 3))
     return index, cells.reshape(-1, 3)
+
+
+@pytest.mark.parametrize("grid", GRIDS)
+def test_the_serving_kernel_matches_sampling_point_by_point(grid):
+    fields = {f"roi_{name}": getattr(grid, name) for name in grid._fields[2:]}
+    config = DetectorConfig(**fields, roi_growth=1.25, roi_padding=3)
+    levels, rois = pyramid(), random_boxes(0, 40, 170, (5, 9))
+    rois[:, 2:4] *= np.geomspace(1, 16, 40)[:, None]
+    pooled = pool_rois(pack_levels(levels)[0].float().numpy(), rois, np.array(TILE), config)
+    windows = rois * [1, 1, 1.25, 1.25, 1] + [0, 0, 3, 3, 0]
+    used, expected = zip(
+        *(pool_one([level[0].numpy() for level in levels], own, grid) for own in windows),
+        strict=True,
+    )
+    np.testing.assert_allclose(pooled, expected, atol=1e-4)
+    assert set(used) == {0, 1, 2, 3}
 
 
 @pytest.mark.parametrize("grid", GRIDS)
