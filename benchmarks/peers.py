@@ -7,7 +7,7 @@
 
 The scene is a mosaic of those images. The peers have random weights, so they find nothing and have
 nothing to merge. Their times run from the file to predictions in memory; ours for a scene run from
-the upload to the last byte of GeoJSON. SKEWBOX_* variables apply to our side. Linux only.
+the upload to the last byte of GeoJSON. SKEWBOX_* variables apply to our side. Needs Linux and curl.
 """
 
 import argparse
@@ -18,10 +18,10 @@ import subprocess
 import sys
 import tempfile
 import time
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
-from scenes import mosaic
+from scenes import mosaic, post
 
 from skewbox.service.cli.shared import chosen_runtime
 
@@ -66,7 +66,9 @@ class Bench:
         """Seconds through a new server, and what ran."""
         path = self.folder / image
         with serving(self.folder, *options) as server:
-            taken = self.seconds(lambda: server.post(path).raise_for_status(), times)
+            # Starting curl would take as long as a chip does.
+            send = partial(post, server) if times == 1 else server.detect
+            taken = self.seconds(partial(send, path), times)
             answer = server.detect(path)
         ran = "{backend} {precision}, {tiles} tiles".format(**answer["metadata"])
         return taken, f"{ran}, {len(answer['features']):,} objects"

@@ -3,13 +3,15 @@
     python benchmarks/scenes.py --tiles DOTA_FOLDER/images [--side 4096]
     python benchmarks/scenes.py scene.tif ...
 
-With --tiles, the scene is a mosaic of those images, saved in several formats. Linux only.
+With --tiles, the scene is a mosaic of those images, saved in several formats. Needs Linux and curl.
 """
 
 import argparse
+import json
 import os
 import re
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
@@ -43,16 +45,22 @@ def saved_forms(pixels, folder):
         yield folder / name
 
 
+def post(server, path):
+    """With curl, as users do. A Python client would take a tenth of the two cores' time."""
+    form, address = f'image=@"{path}"', f"127.0.0.1:{server.port}/detect"
+    command = ["curl", "--silent", "--fail-with-body", "--noproxy", "*", "-F", form, address]
+    return subprocess.run(command, capture_output=True, check=True).stdout
+
+
 def measure(path, folder, repeats, server_options):
     """One line of figures, from a new server so that its peak memory is this scene's."""
     with serving(folder, *server_options) as server:
         seconds = []
         for _ in range(1 + repeats):
-            with path.open("rb") as image:
-                started = time.perf_counter()
-                response = server.client.post("/detect", files={"image": image})
-                seconds.append(time.perf_counter() - started)
-        answer = response.raise_for_status().json()
+            started = time.perf_counter()
+            response = post(server, path)
+            seconds.append(time.perf_counter() - started)
+        answer = json.loads(response)
         status = Path(f"/proc/{server.process.pid}/status").read_text()
     peak = int(re.search(r"VmHWM:\s*(\d+)", status)[1]) * 1024 / 1e6
     metadata, median = answer["metadata"], statistics.median(seconds[1:])

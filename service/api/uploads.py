@@ -94,23 +94,22 @@ async def _pump(
     deadline = clock() + settings.max_request_seconds
     received, finished = 0, False
     while not finished:
-        batch = bytearray()
-        while not finished and len(batch) < _BYTES_A_WRITE:
-            enough = len(batch) + _PROGRESS_BYTES
+        batch, size = [], 0
+        while not finished and size < _BYTES_A_WRITE:
+            enough = size + _PROGRESS_BYTES
             try:
                 async with asyncio.timeout_at(min(clock() + settings.max_stall_seconds, deadline)):
-                    while not finished and len(batch) < enough:
-                        chunk = await anext(chunks, b"")
-                        batch += chunk
-                        finished = not chunk
+                    while not finished and size < enough:
+                        batch.append(chunk := await anext(chunks, b""))
+                        size, finished = size + len(chunk), not chunk
             except TimeoutError:
                 limit = "REQUEST" if clock() >= deadline else "STALL"
                 detail = f"the upload is too slow for SKEWBOX_MAX_{limit}_SECONDS; send it again"
                 raise HTTPException(408, detail, {"Connection": "close"}) from None
-            _check_size(received + len(batch), settings)
-        received += len(batch)
-        share.reserve(len(batch))
-        await to_thread.run_sync(write, bytes(batch))
+            _check_size(received + size, settings)
+        received += size
+        share.reserve(size)
+        await to_thread.run_sync(write, b"".join(batch))
 
 
 def _check_size(size: int, settings: Settings) -> None:

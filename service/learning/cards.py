@@ -14,9 +14,10 @@ from skewbox.model.errors import DataError, TrainingError
 from skewbox.service.learning.datasets import Split
 
 # It is quick enough for larger tiles, which waste less on overlap. The papers use 1024 and 200.
+# 1120 is there because scenes so often have a side of 2048 or 4096.
 _NANO_TILING: dict[str, Any] = {
-    "tile_sides": (256, 384, 512, 640, 768, 896, 1024, 1152, 1280),
-    "tile_overlap": 160,
+    "tile_sides": (256, 384, 512, 640, 768, 896, 1024, 1120, 1280),
+    "tile_overlap": 128,
 }
 
 

@@ -1,10 +1,12 @@
+import shutil
+
 import numpy as np
 import onnx
 import pytest
 
 from skewbox.export.runtimes.onnx_cpu import OnnxCpuRuntime, onnxruntime
 from skewbox.export.runtimes.pytorch import TorchRuntime
-from skewbox.model.card import BUNDLED_MODEL, graph_files
+from skewbox.model.card import BUNDLED_MODEL, POOLED_HEAD_FILE, graph_files
 from support.geometry import matched_share, random_boxes
 from support.painted import paint
 
@@ -81,3 +83,13 @@ def test_a_tile_is_flagged_when_a_cap_cuts_a_proposal_that_scores(paper_model, c
     config = config.model_copy(update={"selection": config.selection.model_copy(update=change)})
     runtime.card = runtime.card.model_copy(update={"detector": config})
     assert runtime.detect(tiles_of(64, 64))[0].crowded == crowded
+
+
+def test_the_whole_head_graph_agrees_with_pooling_in_numba(model, tmp_path):
+    folder = shutil.copytree(model, tmp_path / "model")
+    (folder / POOLED_HEAD_FILE).unlink()
+    quick, stock = OnnxCpuRuntime(model), OnnxCpuRuntime(folder)
+    rois = random_boxes(0, 60, 300, (4, 500)).astype(np.float32).reshape(3, 20, 5)
+    inputs = quick.run_trunk(tiles_of(256, 320)).pyramid, rois, np.array([256, 320])
+    for result, wanted in zip(stock.run_head(*inputs), quick.run_head(*inputs), strict=True):
+        np.testing.assert_allclose(result, wanted, rtol=1e-3, atol=2e-3)
