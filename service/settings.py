@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 import platformdirs
 from pydantic import (
@@ -33,6 +33,11 @@ class Settings(BaseSettings):
     backend: str = "auto"
     precision: str = "auto"
     data_dir: Path = platformdirs.user_data_path("skewbox")
+    # `auto` is text on a terminal, and otherwise JSON.
+    log_format: Literal["auto", "json", "text"] = "auto"
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    # How long requests in flight have to finish, once the server is told to stop.
+    shutdown_seconds: PositiveInt = 45
 
     api_key: SecretStr | None = None
     allow_anonymous: bool = False
@@ -74,6 +79,11 @@ class Settings(BaseSettings):
     @classmethod
     def _normal_roots(cls, roots: list[str]) -> list[str]:
         return [normal_root(root) for root in roots if root]
+
+    @field_validator("log_format", "log_level", mode="before")
+    @classmethod
+    def _any_case(cls, word: str) -> str:
+        return word.lower()
 
     @property
     def limits(self) -> Limits:

@@ -1,11 +1,11 @@
 """Who may use the server."""
 
 import ipaddress
-import logging
 import re
 import secrets
 
 from fastapi import HTTPException, Request
+from fastapi.security import HTTPBearer
 
 from skewbox.service.scene.errors import OptionError
 from skewbox.service.settings import Settings
@@ -31,23 +31,11 @@ def check_exposure(settings: Settings) -> None:
         )
 
 
-def keep_queries_out_of_the_log() -> None:
-    """A query may hold a signed URL."""
-    logging.getLogger("uvicorn.access").addFilter(_without_query)
-
-
-def _without_query(record: logging.LogRecord) -> bool:
-    if isinstance(record.args, tuple):
-        record.args = tuple(
-            re.sub(r"\?.*", "", item) if isinstance(item, str) else item for item in record.args
-        )
-    return True
-
-
-class Gate:
+class Gate(HTTPBearer):
     """A dependency that refuses a request by its headers, before its body is read."""
 
     def __init__(self, settings: Settings) -> None:
+        super().__init__(scheme_name="key", description="SKEWBOX_API_KEY, if the server has one")
         self._key = settings.api_key.get_secret_value().encode() if settings.api_key else None
         self._any_host = settings.allow_anonymous
 

@@ -22,11 +22,7 @@ from skewbox.service.scene.pipeline import check_options
 from skewbox.service.scene.sources.supervision import naming_a_full_disk
 
 PROBLEMS: dict[int | str, dict[str, Any]] = {
-    status: {
-        "description": "A problem document whose detail names the cause",
-        "content": {problems.MEDIA_TYPE: {"schema": problems.Problem.model_json_schema()}},
-    }
-    for status in ("4XX", 503)
+    status: {"description": text} for status, text in problems.DESCRIPTIONS.items()
 }
 # Proxies refuse a response whose headers pass 4 KiB or so.
 _MAX_WARNINGS_BYTES = 3000
@@ -90,10 +86,11 @@ class FileStream(StreamingResponse):
 
         chunks = self._chunks()
         try:
-            # A failure to start can still be answered with a problem document.
-            first = await to_thread.run_sync(next, chunks, None)
-            self.body_iterator = self._stream(first, chunks)
-            await super().__call__(scope, receive, send_in_time)
+            with scope["state"]["stopwatch"].stage("write"):
+                # A failure to start can still be answered with a problem document.
+                first = await to_thread.run_sync(next, chunks, None)
+                self.body_iterator = self._stream(first, chunks)
+                await super().__call__(scope, receive, send_in_time)
         finally:
             with anyio.CancelScope(shield=True):
                 await to_thread.run_sync(chunks.close)

@@ -5,41 +5,78 @@ from pathlib import Path
 from typing import Any
 
 from fastapi import Depends, FastAPI, HTTPException
+from fastapi.responses import PlainTextResponse, Response
 
+from skewbox.service.api import metrics
 from skewbox.service.api.access import Gate
 from skewbox.service.api.detect import detect_router
 from skewbox.service.api.jobs import jobs_router
-from skewbox.service.api.problems import answer_with_problems, problem
+from skewbox.service.api.observer import Observer
+from skewbox.service.api.problems import answer_with_problems
 from skewbox.service.api.quota import Quota
-from skewbox.service.jobs.errors import ConflictError
+from skewbox.service.api.turns import Traffic
 from skewbox.service.jobs.runner import Runner
 from skewbox.service.settings import Settings
+from skewbox.service.web.routes import add_page
+
+_DESCRIPTION = (
+    "Finds ships, aircraft and vehicles in satellite scenes, and returns oriented boxes. "
+    "`/detect` answers for one image; `/jobs` takes batches, which outlive the server."
+)
+
+
+class _App(FastAPI):
+    def openapi(self) -> dict[str, Any]:
+        from skewbox.service.api.openapi import complete
+
+        if self.openapi_schema is None:
+            self.openapi_schema = complete(super().openapi())
+        return self.openapi_schema
 
 
 def create_app(settings: Settings, runner: Runner, uploads: Path) -> FastAPI:
     batchers = {name: served.batcher for name, served in runner.models.served.items()}
-    quota = Quota(settings.max_temporary_bytes, uploads)
+    quota, traffic = Quota(settings.max_temporary_bytes, uploads), Traffic(settings)
+    measured = metrics.Metrics(batchers, traffic, runner.store)
     # FastAPI's own documentation pages would load scripts from a third party.
-    app = FastAPI(title="skewbox", version=version("skewbox"), docs_url=None, redoc_url=None)
+    app = _App(
+        title="skewbox",
+        description=_DESCRIPTION,
+        version=version("skewbox"),
+        docs_url=None,
+        redoc_url=None,
+    )
     guarded = [Depends(Gate(settings))]
     answer_with_problems(app)
-    app.add_exception_handler(ConflictError, lambda request, error: problem(409, str(error)))
-    app.include_router(detect_router(settings, batchers, uploads, quota), dependencies=guarded)
-    app.include_router(jobs_router(runner, uploads, quota), dependencies=guarded)
+    detecting = detect_router(settings, batchers, uploads, quota, traffic)
+    app.include_router(detecting, tags=["Detection"], dependencies=guarded)
+    app.include_router(jobs_router(runner, uploads, quota), tags=["Jobs"], dependencies=guarded)
+    add_page(app, settings, runner, guarded)
 
-    @app.get("/healthz")
+    @app.get("/healthz", tags=["Operations"])
     async def alive() -> dict[str, str]:
         """The process is answering."""
         return {"status": "alive"}
 
-    @app.get("/readyz")
+    @app.get("/readyz", tags=["Operations"])
     async def ready() -> dict[str, str]:
         """Every model is loaded, warm and taking tiles."""
         if not all(batcher.running for batcher in batchers.values()):
             raise HTTPException(503, "a model is not running", {"Retry-After": "5"})
         return {"status": "ready"}
 
-    @app.get("/models", dependencies=guarded)
+    # With no key, any Host may ask, since Prometheus knows the server by a name of its own.
+    @app.get(
+        "/metrics",
+        tags=["Operations"],
+        dependencies=guarded if settings.api_key else [],
+        response_class=PlainTextResponse,
+    )
+    def prometheus_metrics() -> Response:
+        """Requests, tiles, queues, jobs and memory, in Prometheus's text format."""
+        return Response(measured.text(), media_type=metrics.MEDIA_TYPE)
+
+    @app.get("/models", tags=["Detection"], dependencies=guarded)
     async def models() -> dict[str, list[dict[str, Any]]]:
         """Each served model's card, backend and precision. The first is the default."""
         runtimes = [batcher.runtime for batcher in batchers.values()]
@@ -55,4 +92,5 @@ def create_app(settings: Settings, runner: Runner, uploads: Path) -> FastAPI:
             ]
         }
 
+    app.add_middleware(Observer, metrics=measured)
     return app

@@ -14,7 +14,6 @@ from fastapi import APIRouter, Query, Request
 from fastapi.responses import Response
 from pydantic import Field
 
-from skewbox.service.api.access import keep_queries_out_of_the_log
 from skewbox.service.api.answers import (
     PROBLEMS,
     FileStream,
@@ -62,14 +61,15 @@ class DetectQuery(SearchQuery):
 
 
 def detect_router(
-    settings: Settings, batchers: Mapping[str, Batcher], uploads: Path, quota: Quota | None = None
+    settings: Settings,
+    batchers: Mapping[str, Batcher],
+    uploads: Path,
+    quota: Quota,
+    traffic: Traffic,
 ) -> APIRouter:
-    """Pass a `quota` to share it with other routes."""
-    router, traffic, memory = APIRouter(), Traffic(settings), Trimmer()
-    disk = quota or Quota(settings.max_temporary_bytes, uploads)
+    router, memory = APIRouter(), Trimmer()
     # Searches have threads of their own, so that they never hold up uploads and responses.
     threads = CapacityLimiter(settings.max_requests)
-    keep_queries_out_of_the_log()
 
     @router.post(
         "/detect",
@@ -80,13 +80,15 @@ def detect_router(
     async def detect_objects(request: Request, query: Annotated[DetectQuery, Query()]) -> Response:
         """Finds the objects in one image, and returns their oriented boxes."""
         batcher = await to_thread.run_sync(choose_batcher, query, batchers)
-        resources = ExitStack()
+        resources, stopwatch = ExitStack(), request.state.stopwatch
         try:
             resources.enter_context(traffic.place())
-            share = resources.enter_context(Share(disk))
-            turn = Turn(traffic, share, settings.max_request_seconds)
+            share = resources.enter_context(Share(quota))
+            turn = Turn(traffic, share, settings.max_request_seconds, stopwatch)
             folder = await to_thread.run_sync(_temporary_folder, uploads, resources)
-            upload = await receive(request, folder, settings, share, max_images=int(not query.url))
+            with stopwatch.stage("upload"):
+                images = int(not query.url)
+                upload = await receive(request, folder, settings, share, max_images=images)
             if query.url:
                 named = await to_thread.run_sync(settings.source, query.url)
                 source = replace(named, scratch=folder)
@@ -94,8 +96,9 @@ def detect_router(
                 (source,) = upload.sources
 
             def search() -> Answer:
+                options = query.options(upload.aoi)
                 with turn.taken():
-                    return detect(source, batcher, query.options(upload.aoi), turn.on_progress)
+                    return detect(source, batcher, options, turn.on_progress, stopwatch)
 
             answer = await _while_connected(request, search, turn, threads)
             kind = FORMATS[query.format]
@@ -128,7 +131,13 @@ async def _while_connected(
         turn.abandoned = True
 
     watcher = asyncio.create_task(watch())
+    searching = asyncio.create_task(to_thread.run_sync(search, limiter=threads))
     try:
-        return await to_thread.run_sync(search, limiter=threads)
+        return await asyncio.shield(searching)
+    except asyncio.CancelledError:
+        # A thread cannot be cancelled, only asked to stop.
+        turn.abandoned = True
+        await asyncio.gather(searching, return_exceptions=True)
+        raise
     finally:
         watcher.cancel()

@@ -1,12 +1,18 @@
 """Loads and warms the models, then listens."""
 
+import asyncio
 import logging
+import os
 import signal
+import socket
 import sys
-from contextlib import ExitStack
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 
 import numpy as np
 import uvicorn
+from starlette.types import ASGIApp
 
 from skewbox.export.backends import load_runtime
 from skewbox.model.card import model_digest
@@ -18,14 +24,55 @@ from skewbox.service.api.uploads import upload_folder
 from skewbox.service.jobs.models import Models, Served, exit_for_restart
 from skewbox.service.jobs.runner import Runner
 from skewbox.service.jobs.store import Store
+from skewbox.service.logs import configure_logs
 from skewbox.service.scene.batcher import Batcher
 from skewbox.service.settings import Settings
+
+# What may follow SKEWBOX_SHUTDOWN_SECONDS, before the process leaves without tidying up.
+_SECONDS_TO_TIDY = 10
 
 _log = logging.getLogger(__name__)
 
 
+class _Server(uvicorn.Server):
+    """Stops the jobs as soon as it stops listening, which leaves the model to the requests."""
+
+    def __init__(self, app: ASGIApp, settings: Settings, stop_jobs: Callable[[], None]) -> None:
+        config = uvicorn.Config(
+            app,
+            host=settings.host,
+            port=settings.port,
+            ws="none",
+            log_config=None,
+            access_log=False,
+            timeout_graceful_shutdown=settings.shutdown_seconds,
+        )
+        super().__init__(config)
+        self._stop_jobs, self._seconds = stop_jobs, settings.shutdown_seconds + _SECONDS_TO_TIDY
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        deadline = threading.Timer(self._seconds, _leave)
+        deadline.daemon = True
+        deadline.start()
+        await asyncio.gather(super().shutdown(sockets), asyncio.to_thread(self._stop_jobs))
+        # Uvicorn does not wait for the requests that it cancels, which have yet to answer.
+        if requests := set(self.server_state.tasks):
+            for request in requests:
+                if not request.cancelling():
+                    request.cancel()
+            await asyncio.wait(requests)
+
+
+def _leave() -> None:
+    _log.error("Exiting without waiting for a thread that is stuck")
+    os._exit(1)
+
+
 def serve(settings: Settings) -> None:
     check_exposure(settings)
+    configure_logs(settings)
+    # Uvicorn raises SIGTERM again once it has finished, which must still unwind the stack.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     with ExitStack() as stack:
         served: dict[str, Served] = {}
         for folder in settings.models:
@@ -47,10 +94,10 @@ def serve(settings: Settings) -> None:
         alone = sum(path.is_dir() for path in uploads.parent.iterdir()) == 1
         runner = Runner(Store(settings), Models(settings, served), uploads, alone=alone)
         app = create_app(settings, runner, uploads)
-        # Uvicorn raises SIGTERM again once it has finished, which must still unwind this stack.
-        signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-        stack.enter_context(runner)
-        uvicorn.run(app, host=settings.host, port=settings.port)
+        jobs = stack.enter_context(ExitStack())
+        jobs.enter_context(runner)
+        with suppress(KeyboardInterrupt):
+            _Server(app, settings, jobs.close).run()
 
 
 def _warm(batcher: Batcher) -> None:

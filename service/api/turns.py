@@ -11,6 +11,7 @@ from starlette.requests import ClientDisconnect
 from skewbox.service.api.quota import Share
 from skewbox.service.scene.errors import TooLargeError
 from skewbox.service.scene.sources.supervision import Supervisor, supervised
+from skewbox.service.scene.stopwatch import Stopwatch
 from skewbox.service.settings import Settings
 
 # A request is large once it has decoded this many pixels, or has this many tiles to search.
@@ -23,6 +24,10 @@ class _Lane:
     def __init__(self, width: int) -> None:
         self._width, self._changed = width, threading.Condition()
         self._queue: list[Turn] = []
+
+    @property
+    def waiting(self) -> int:
+        return max(0, len(self._queue) - self._width)
 
     def enter(self, turn: "Turn") -> None:
         with self._changed:
@@ -43,6 +48,10 @@ class Traffic:
         self._places = threading.Semaphore(settings.max_requests)
         self.small, self.large = _Lane(settings.max_scenes), _Lane(settings.max_scenes)
 
+    @property
+    def waiting(self) -> int:
+        return self.small.waiting + self.large.waiting
+
     @contextmanager
     def place(self) -> Iterator[None]:
         if not self._places.acquire(blocking=False):
@@ -60,8 +69,11 @@ class Traffic:
 class Turn(Supervisor):
     """One request's work. Its size shows only as it is read, so it starts among the small."""
 
-    def __init__(self, traffic: Traffic, share: Share, seconds: float) -> None:
+    def __init__(
+        self, traffic: Traffic, share: Share, seconds: float, stopwatch: Stopwatch | None = None
+    ) -> None:
         self._traffic, self._share, self._seconds = traffic, share, seconds
+        self._stopwatch = stopwatch or Stopwatch()
         self._pixels, self._is_large = 0, False
         self._deadline = time.monotonic() + seconds
         self.abandoned = False
@@ -69,7 +81,7 @@ class Turn(Supervisor):
     @contextmanager
     def taken(self) -> Iterator[None]:
         try:
-            self._traffic.small.enter(self)
+            self._wait_for(self._traffic.small)
             with supervised(self):
                 yield
         finally:
@@ -100,4 +112,8 @@ class Turn(Supervisor):
         if is_large and not self._is_large:
             self._is_large = True
             self._traffic.small.leave(self)
-            self._traffic.large.enter(self)
+            self._wait_for(self._traffic.large)
+
+    def _wait_for(self, lane: _Lane) -> None:
+        with self._stopwatch.stage("queue"):
+            lane.enter(self)

@@ -8,7 +8,7 @@ from typing import Protocol
 
 import numpy as np
 import shapely
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from skewbox.model.config import Precision
 from skewbox.model.detections import Detections
@@ -19,6 +19,7 @@ from skewbox.service.scene.options import DetectOptions
 from skewbox.service.scene.plan import Plan, check_options, open_plan
 from skewbox.service.scene.raster import Source
 from skewbox.service.scene.search import BlockResult, OnProgress, Search
+from skewbox.service.scene.stopwatch import Stopwatch
 
 __all__ = ["Answer", "Metadata", "check_options", "conclude", "detect"]
 
@@ -26,23 +27,24 @@ _CROWDED_TILES_NAMED = 10
 
 
 class Metadata(BaseModel):
-    crs: str
+    crs: str = Field(description="Of the geometry: an EPSG code, or pixel")
     model: str
     backend: str
     precision: str
-    width: int
+    width: int = Field(description="Of the source image, in pixels")
     height: int
-    bands: tuple[int, ...]
-    rescale: tuple[float, ...] | None
-    scale: float
-    gsd_m: float | None
+    bands: tuple[int, ...] = Field(description="Those that the model saw, from 1")
+    rescale: tuple[float, ...] | None = Field(description="The values mapped onto 0 and 255")
+    scale: float = Field(description="The factor by which the image was enlarged")
+    gsd_m: float | None = Field(description="Metres a pixel of the source image")
     min_score: float
-    tiles: int
-    counts: dict[str, int]
-    # Classes whose objects are too small to see in this image, whatever `counts` says.
-    unseen_classes: list[str] = []
+    tiles: int = Field(description="Those that the model ran on. Blank ones are skipped")
+    counts: dict[str, int] = Field(description="Of objects, by class")
+    unseen_classes: list[str] = Field(
+        [], description="Classes too small to see in this image, whatever `counts` says"
+    )
     seconds: float
-    warnings: list[str]
+    warnings: list[str] = Field(description="Whatever limits this answer")
 
 
 @dataclass(frozen=True)
@@ -70,13 +72,18 @@ def detect(
     batcher: Batcher,
     options: DetectOptions,
     on_progress: OnProgress = lambda done, total: None,
+    stopwatch: Stopwatch | None = None,
 ) -> Answer:
     started, done = time.perf_counter(), count(1)
-    with open_plan(source, batcher.runtime.card, options) as plan:
-        results = Search(plan, batcher).blocks(
-            range(len(plan.blocks)), lambda: on_progress(next(done), plan.tile_count)
-        )
-        return conclude(plan, list(results), batcher.runtime, started)
+    stage = (stopwatch or Stopwatch()).stage
+    with stage("open"), open_plan(source, batcher.runtime.card, options) as plan:
+        with stage("search"):
+            searched = Search(plan, batcher).blocks(
+                range(len(plan.blocks)), lambda: on_progress(next(done), plan.tile_count)
+            )
+            results = list(searched)
+        with stage("merge"):
+            return conclude(plan, results, batcher.runtime, started)
 
 
 def conclude(plan: Plan, results: Sequence[BlockResult], ran_on: RanOn, started: float) -> Answer:

@@ -1,5 +1,6 @@
 """The installed command, run as a user would run it."""
 
+import json
 import os
 import socket
 import subprocess
@@ -65,6 +66,10 @@ class Server:
 
     def uploads(self):
         return list(self.data_dir.rglob("upload"))
+
+    def log(self):
+        """Its finished lines."""
+        return [json.loads(line) for line in (self.data_dir / "log").read_text().split("\n")[:-1]]
 
     def is_ready(self):
         assert self.process.poll() is None, (self.data_dir / "log").read_text()
