@@ -2,10 +2,12 @@
 
 import logging
 import sys
+from typing import Annotated, NoReturn
 
 import typer
 
 from skewbox.model.errors import SkewboxError
+from skewbox.model.extras import EXTRAS, how_to_install
 from skewbox.service.cli import (
     check,
     detect,
@@ -17,20 +19,42 @@ from skewbox.service.cli import (
     worker,
 )
 
-# By the module that is missing.
-_EXTRAS = {
-    **dict.fromkeys(["torch", "torchvision", "timm", "safetensors"], "train"),
-    **dict.fromkeys(["onnx", "onnxscript", "cv2"], "train"),
-    **dict.fromkeys(["dask", "distributed"], "cluster"),
-}
+_log = logging.getLogger("skewbox")
 
 app = typer.Typer(
-    help="Finds ships, aircraft and more in satellite scenes, as oriented boxes in GeoJSON.",
+    help="""Finds ships, aircraft and more in satellite scenes, as oriented boxes in GeoJSON.
+
+    \b
+    Examples:
+      skewbox detect scene.tif -o objects.geojson --preview objects.jpg
+      skewbox serve            # then open http://localhost:8000
+      skewbox detect --help    # each command has examples of its own
+    """,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"skewbox {version('skewbox')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
+
+
 app.command("serve")(serve.command)
 app.command("detect")(detect.command)
 app.command("train")(train.command)
@@ -42,16 +66,21 @@ app.command("worker")(worker.command)
 
 
 def main() -> None:
-    log = logging.getLogger("skewbox")
-    log.setLevel(logging.INFO)
-    log.addHandler(logging.StreamHandler())
+    _log.setLevel(logging.INFO)
+    _log.addHandler(logging.StreamHandler())
     try:
         app()
     except (SkewboxError, OSError) as error:
-        sys.exit(f"skewbox: {error}")
+        _fail(str(error))
     except ModuleNotFoundError as error:
-        if (extra := _EXTRAS.get((error.name or "").partition(".")[0])) is None:
-            raise
-        sys.exit(
-            f"skewbox: this needs {error.name}; install the {extra} extra: pip install '.[{extra}]'"
-        )
+        module = (error.name or "").partition(".")[0]
+        for extra, modules in EXTRAS.items():
+            if module in modules:
+                _fail(f"this needs {module}; {how_to_install(extra)}")
+        raise
+
+
+def _fail(reason: str) -> NoReturn:
+    """Through the log, since a server's is JSON."""
+    _log.critical("skewbox: %s", reason)
+    sys.exit(1)

@@ -13,7 +13,15 @@ def command(
         str | None, Argument(help="A model folder, or hf://owner/name. Default: the bundled model")
     ] = None,
 ) -> None:
-    """Compare every installed backend with the float32 reference, and time it."""
+    """Check and time every installed backend.
+
+    Each is compared with the float32 reference. The exit status is 1 if any fails.
+
+    \b
+    Examples:
+      skewbox check
+      skewbox check my-model
+    """
     from skewbox.export.candidates import BACKENDS, GPU_BACKENDS, candidates_for, precisions_of
     from skewbox.export.gpu import gpu_identity
     from skewbox.export.trial import run_trial

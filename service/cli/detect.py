@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
-from skewbox.service.cli.shared import Backend, Model, Precision, chosen_runtime
+from skewbox.service.cli.shared import Backend, Model, Precision, chosen_runtime, loading_for_good
 from skewbox.service.scene.errors import OptionError
 from skewbox.service.scene.formats import FORMATS
 from skewbox.service.scene.options import DetectOptions
@@ -56,15 +56,16 @@ def command(
       skewbox detect scenes/ -o results/ --format csv
       skewbox detect 's3://bucket/tiles/*.tif' --mosaic -o city.parquet
     """
-    from skewbox.model.card import model_digest
-    from skewbox.service.cli.batch import Batch
-    from skewbox.service.cli.outputs import choose_format, plan_outputs
-    from skewbox.service.cli.receipts import Receipts
-    from skewbox.service.jobs.expansion import expand
-    from skewbox.service.scene.batcher import Batcher
-    from skewbox.service.scene.plan import check_options
-    from skewbox.service.scene.sources.roots import operator_source
-    from skewbox.service.settings import Settings
+    with loading_for_good():
+        from skewbox.model.card import model_digest
+        from skewbox.service.cli.batch import Batch
+        from skewbox.service.cli.outputs import choose_format, plan_outputs
+        from skewbox.service.cli.receipts import Receipts
+        from skewbox.service.jobs.expansion import expand
+        from skewbox.service.scene.batcher import Batcher
+        from skewbox.service.scene.plan import check_options
+        from skewbox.service.scene.sources.roots import operator_source
+        from skewbox.service.settings import Settings
 
     options = DetectOptions.parse(
         min_score=min_score,

@@ -39,9 +39,13 @@ def command(
         bool, Option("--record", help="Write the result into the card of --model")
     ] = False,
 ) -> None:
-    """Score a model on labelled images: average precision by class.
+    """Score a model on labelled images, by class.
 
-    Example: skewbox eval --data dota/val
+    \b
+    Examples:
+      skewbox eval --data dota/val
+      skewbox eval --data my-data --model my-model --curves curves.svg
+      skewbox eval --data dota --split test --task1 submission/
     """
     from skewbox.model.card import write_card
     from skewbox.model.data.labels import match_classes

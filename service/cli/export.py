@@ -1,6 +1,7 @@
 """`skewbox export`."""
 
 import filecmp
+import shlex
 import shutil
 from pathlib import Path
 from typing import Annotated
@@ -29,9 +30,15 @@ def command(
         Path | None, Option(help="For int8: labelled images to fit its scales to, as for train")
     ] = None,
 ) -> None:
-    """Write a model's ONNX graphs, or build its TensorRT engines ahead of time.
+    """Write a model's ONNX graphs, or build its TensorRT engines.
 
-    Example: skewbox export --format tensorrt --precision fp16
+    It needs the train extra, or for TensorRT the tensorrt extra.
+
+    \b
+    Examples:
+      skewbox export -o my-copy
+      skewbox export my-model --precision int8 --data my-data
+      skewbox export --format tensorrt --precision fp16
     """
     if output_format == "tensorrt":
         runtime = chosen_runtime(model, "tensorrt", precision, data_dir=output)
@@ -66,6 +73,7 @@ def _export_onnx(model: str | None, output: Path | None, precision: str, data: P
 
     detector = load_detector(source)
     _copy(source, target, WEIGHTS_FILE)
+    messages.print(f"Exporting {card.name}")
     # A folder needs its float32 graphs to be served.
     export_onnx(detector, target)
     if chosen == "fp16":
@@ -82,10 +90,12 @@ def _calibrate(folder: Path, data: Path) -> None:
     from skewbox.service.learning.calibration import calibrate
     from skewbox.service.learning.datasets import Dataset
 
+    messages.print("Fitting the int8 scales")
     dataset = Dataset(data, Reading())
     calibrate(folder, dataset.read(dataset.find_split(None, ("train", "trainval", UNSPLIT))))
     write_card(read_card(folder).model_copy(update={"int8_accuracy": None}), folder)
-    messages.print("To have it chosen by default, run: skewbox eval --precision int8 --record")
+    command = f"skewbox eval --model {shlex.quote(str(folder))} --data DIR --precision int8"
+    messages.print(f"To have it chosen by default, run: {command} --record")
 
 
 def _copy(source: Path, target: Path, weights: str) -> None:

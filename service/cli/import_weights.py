@@ -24,9 +24,14 @@ def command(
     ] = None,
     licence: Annotated[str | None, Option(help="The terms of the weights, for the card")] = None,
 ) -> None:
-    """Convert weights from MMRotate or Ultralytics into a model folder that is ready to serve.
+    """Make a model folder from MMRotate's or Ultralytics' weights.
 
-    Example: skewbox import best.onnx -o ships --gsd 0.5
+    A .pth file needs the train extra.
+
+    \b
+    Examples:
+      skewbox import best.onnx -o ships --gsd 0.5
+      skewbox import oriented_rcnn_r50.pth -o dota-r50
     """
     from skewbox.model.card import read_card
     from skewbox.model.importers.files import recognise

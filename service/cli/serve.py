@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Option
 
-from skewbox.service.cli.shared import Backend, Precision
+from skewbox.service.cli.shared import Backend, Precision, loading_for_good
 
 
 def command(
@@ -19,12 +19,20 @@ def command(
     backend: Backend = None,
     precision: Precision = None,
 ) -> None:
-    """Serve POST /detect over HTTP.
+    """Serve the HTTP API and the web page.
 
-    Then: curl -F image=@scene.tif 'localhost:8000/detect?classes=ship,plane'
+    Limits and other settings are SKEWBOX_ variables, which docs/deployment.md lists.
+
+    \b
+    Examples:
+      skewbox serve    # then open http://localhost:8000, or:
+      curl -F image=@scene.tif 'localhost:8000/detect?classes=ship,plane'
+      SKEWBOX_INPUT_ROOTS=/imagery skewbox serve --model my-model
+      SKEWBOX_API_KEY=KEY skewbox serve --host 0.0.0.0
     """
-    from skewbox.service.api.server import serve
-    from skewbox.service.settings import Settings
+    with loading_for_good():
+        from skewbox.service.api.server import serve
+        from skewbox.service.settings import Settings
 
     serve(
         Settings.load(

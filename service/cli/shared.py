@@ -1,5 +1,6 @@
 """Options and output that several commands have in common."""
 
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -25,6 +26,18 @@ messages = Console(stderr=True, markup=False, highlight=False, emoji=False, soft
 results = Console(markup=False, highlight=False, emoji=False)
 
 _SECONDS_BETWEEN_LOG_LINES = 30
+
+
+@contextmanager
+def loading_for_good() -> Iterator[None]:
+    """Hides what is imported from the garbage collector, which would spend a fifth of a short run
+    looking through it, at the start and again at exit."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def chosen_runtime(

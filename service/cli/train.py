@@ -1,5 +1,6 @@
 """`skewbox train`."""
 
+import shlex
 from collections import deque
 from functools import partial
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Annotated, Literal
 from typer import Option
 
 from skewbox.model.config import PRESETS, DualDomain, EuPeaVariant, ProposalCoding
+from skewbox.model.extras import require
 from skewbox.service.cli.labels import ClassField, ClassName, Data, print_scores
 from skewbox.service.cli.shared import messages, progress_bar
 from skewbox.service.scene.errors import OptionError
@@ -63,7 +65,13 @@ def command(
 ) -> None:
     """Train a model on labelled images, and leave it ready to serve.
 
-    Example: skewbox train --data my-data --init bundled -o my-model
+    It needs the train extra.
+
+    \b
+    Examples:
+      skewbox train --data my-data --init bundled -o my-model
+      skewbox train --data labels.gpkg --class-name ship --init bundled -o ships
+      skewbox train --data my-data -o my-model --resume
     """
     if gsd_range is not None and not 0 < gsd_range[0] <= gsd_range[1]:
         raise OptionError("--gsd-range needs two positive numbers, the smaller first")
@@ -71,6 +79,7 @@ def command(
         raise OptionError("give --epochs or --steps, not both")
     if crop_size and crop_size % 32:
         raise OptionError("--crop-size must be a multiple of 32")
+    require("train")
 
     from skewbox.model.data.reading import Reading
     from skewbox.model.hub import find_model
@@ -130,4 +139,4 @@ def command(
         print_scores(evaluation)
         messages.print(f"See what it finds in {output / PICTURE_FILE}")
     messages.print(f"Licence: {trained.card.licence}")
-    messages.print(f"Serve it with: skewbox serve --model {output}")
+    messages.print(f"Serve it with: skewbox serve --model {shlex.quote(str(output))}")

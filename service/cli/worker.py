@@ -19,9 +19,15 @@ def command(
     ] = None,
     port: Annotated[int | None, Option(min=0, max=65535, help="Default: any free one")] = None,
 ) -> None:
-    """Search jobs' blocks for a Dask scheduler. Run one for each GPU.
+    """Search jobs' blocks for a Dask scheduler.
 
-    Example: skewbox worker tls://scheduler:8786
+    Run one for each GPU. It needs the cluster extra, and the server's model and
+    SKEWBOX_INPUT_ROOTS. docs/jobs.md explains the certificates for tls://.
+
+    \b
+    Examples:
+      SKEWBOX_INPUT_ROOTS=/imagery skewbox worker tcp://127.0.0.1:8786
+      SKEWBOX_INPUT_ROOTS=/imagery skewbox worker tls://scheduler:8786 --model my-model
     """
     from skewbox.service.jobs.worker import work
     from skewbox.service.settings import Settings
