@@ -1,6 +1,7 @@
 # On a GPU host:  docker compose up
 # On a CPU:       docker compose --profile cpu up skewbox-cpu
 # With workers:   SKEWBOX_SCHEDULER=tcp://scheduler:8786 docker compose --profile cluster up --scale worker=2
+# With graphs:    docker compose --profile monitoring up
 # docs/deployment.md lists the variables.
 
 x-container: &container
@@ -8,6 +9,7 @@ x-container: &container
   init: true
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
+  # Over SKEWBOX_SHUTDOWN_SECONDS and the 10 s that the server may then take to tidy up.
   stop_grace_period: 1m
   logging:
     driver: json-file
@@ -46,6 +48,9 @@ x-server: &server
     # Beyond loopback, the server refuses to start without a key.
     SKEWBOX_PUBLISHED_ON: ${SKEWBOX_PUBLISHED_ON:-127.0.0.1}
     SKEWBOX_API_KEY: ${SKEWBOX_API_KEY:-}
+    SKEWBOX_LOG_FORMAT: ${SKEWBOX_LOG_FORMAT:-}
+    SKEWBOX_LOG_LEVEL: ${SKEWBOX_LOG_LEVEL:-}
+    SKEWBOX_SHUTDOWN_SECONDS: ${SKEWBOX_SHUTDOWN_SECONDS:-}
     SKEWBOX_MAX_UPLOAD_BYTES: ${SKEWBOX_MAX_UPLOAD_BYTES:-}
     SKEWBOX_MAX_TEMPORARY_BYTES: ${SKEWBOX_MAX_TEMPORARY_BYTES:-}
     SKEWBOX_MAX_PIXELS: ${SKEWBOX_MAX_PIXELS:-}
@@ -67,7 +72,10 @@ x-server: &server
   volumes:
     - data:/data
     - &imagery ${SKEWBOX_IMAGERY:-./imagery}:/imagery:ro
-  networks: [default, cluster]
+  networks:
+    # Prometheus finds either server by this name.
+    default: {aliases: [server]}
+    cluster:
 
 x-worker: &worker
   <<: *container
@@ -114,6 +122,52 @@ services:
     <<: [*worker, *cpu]
     profiles: [cpu-cluster]
 
+  prometheus:
+    <<: *container
+    profiles: [monitoring]
+    image: prom/prometheus:v3.5.0
+    # It reads a key only from a file.
+    entrypoint: [/bin/sh, -c]
+    command:
+      - >-
+        printf %s "$$KEY" > /tmp/skewbox-key && exec prometheus
+        --config.file=/etc/prometheus/prometheus.yml --storage.tsdb.path=/prometheus
+    environment:
+      KEY: ${SKEWBOX_API_KEY:-none}
+    ports: ["127.0.0.1:${SKEWBOX_PROMETHEUS_PORT:-9090}:9090"]
+    tmpfs: ["/tmp:mode=1777"]
+    volumes:
+      - ./docker/monitoring/prometheus.yml:/etc/prometheus/prometheus.yml:ro
+      - metrics:/prometheus
+
+  grafana:
+    <<: *container
+    profiles: [monitoring]
+    image: grafana/grafana:12.3.1
+    environment:
+      # It has no accounts. Whoever reaches it may look, and nobody may change it.
+      GF_SECURITY_DISABLE_INITIAL_ADMIN_CREATION: "true"
+      GF_AUTH_ANONYMOUS_ENABLED: "true"
+      GF_AUTH_ANONYMOUS_ORG_ROLE: Viewer
+      GF_AUTH_BASIC_ENABLED: "false"
+      GF_AUTH_DISABLE_LOGIN_FORM: "true"
+      GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/provisioning/dashboards/skewbox.json
+      # Each of these would call a third party.
+      GF_ANALYTICS_REPORTING_ENABLED: "false"
+      GF_ANALYTICS_CHECK_FOR_UPDATES: "false"
+      GF_ANALYTICS_CHECK_FOR_PLUGIN_UPDATES: "false"
+      GF_NEWS_NEWS_FEED_ENABLED: "false"
+      GF_PLUGINS_PLUGIN_ADMIN_ENABLED: "false"
+      GF_PLUGINS_PREINSTALL_DISABLED: "true"
+      GF_PLUGINS_PUBLIC_KEY_RETRIEVAL_DISABLED: "true"
+      GF_SECURITY_DISABLE_GRAVATAR: "true"
+      GF_SNAPSHOTS_EXTERNAL_ENABLED: "false"
+    ports: ["127.0.0.1:${SKEWBOX_GRAFANA_PORT:-3000}:3000"]
+    volumes:
+      - ./docker/monitoring/grafana/datasources:/etc/grafana/provisioning/datasources:ro
+      - ./docker/monitoring/grafana/dashboards:/etc/grafana/provisioning/dashboards:ro
+    depends_on: [prometheus]
+
 networks:
   cluster:
     internal: true
@@ -121,3 +175,4 @@ networks:
 volumes:
   data:
   worker-data:
+  metrics:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import tomllib
 from pathlib import Path
 
 import pytest
+import yaml
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
@@ -61,6 +63,33 @@ def test_the_cluster_is_private_and_its_workers_can_be_scaled(profile, name):
     assert not {"ports", "container_name"} & (scheduler.keys() | worker.keys())
     assert worker["environment"]["SKEWBOX_INPUT_ROOTS"] == "/imagery"
     assert "secret" not in json.dumps([scheduler, worker])
+
+
+@pytest.mark.parametrize(("key", "sent"), [("", "none"), ("it's $ecret", "it's $$ecret")])
+def test_monitoring_is_on_loopback_and_prometheus_can_reach_either_server(key, sent):
+    found = services(
+        "--profile",
+        "monitoring",
+        "--profile",
+        "cpu",
+        SKEWBOX_API_KEY=key,
+        SKEWBOX_PUBLISHED_ON="0.0.0.0",
+    )
+    prometheus, grafana = found["prometheus"], found["grafana"]
+    for service in (prometheus, grafana):
+        assert [port["host_ip"] for port in service["ports"]] == ["127.0.0.1"]
+        assert re.search(r":v?\d+\.\d+\.\d+$", service["image"])
+        assert all(Path(v["source"]).exists() for v in service["volumes"] if v["type"] == "bind")
+    assert grafana["environment"]["GF_SECURITY_DISABLE_INITIAL_ADMIN_CREATION"] == "true"
+    (scrape,) = yaml.safe_load(Path(prometheus["volumes"][0]["source"]).read_text())[
+        "scrape_configs"
+    ]
+    assert scrape["authorization"]["credentials_file"] in prometheus["command"][0]
+    # Compose prints a dollar sign doubled.
+    assert prometheus["environment"]["KEY"] == sent
+    for name in ("skewbox", "skewbox-cpu"):
+        (alias,) = found[name]["networks"]["default"]["aliases"]
+        assert scrape["static_configs"] == [{"targets": [f"{alias}:8000"]}]
 
 
 def test_compose_passes_every_setting_through():
