@@ -1,10 +1,12 @@
 """Greedy rotated non-maximum suppression over a grid index, so its cost follows the box count."""
 
+import math
+
 import numpy as np
 from numba import njit
 from numpy.typing import ArrayLike
 
-from skewbox.model.boxes import Flags, Floats, Ints, as_boxes, bounds
+from skewbox.model.boxes import Flags, Floats, Ints, as_boxes
 from skewbox.model.overlap import intersection_area
 
 
@@ -24,32 +26,47 @@ def rotated_nms(
     order = np.argsort(-scores, kind="stable")
     if len(order) < 2:
         return order
-    ranked = as_boxes(boxes)[order]
-    extents = bounds(ranked)
     cover = np.ones(len(order)) if max_cover is None else max_cover[order].astype(np.float64)
-    kept = _suppress(
-        ranked, extents, _grid_cells(extents), groups[order].astype(np.int64), max_iou, cover
-    )
-    return order[kept]
-
-
-def _grid_cells(extents: Floats) -> Ints:
-    """The first and last column and row that each extent touches, on a grid of O(N) cells."""
-    shifted = extents - np.tile(extents[:, :2].min(axis=0), 2)
-    width, height = shifted[:, 2:].max(axis=0)
-    count = len(extents)
-    typical = np.sqrt(np.mean((extents[:, 2:] - extents[:, :2]) ** 2))
-    side = max(typical, np.sqrt(width * height / count) / 2, max(width, height) / count, 1e-9)
-    return (shifted / side).astype(np.int64)
+    return order[_suppress(as_boxes(boxes)[order], groups[order].astype(np.int64), max_iou, cover)]
 
 
 @njit(cache=True, nogil=True)
-def _suppress(
-    boxes: Floats, extents: Floats, cells: Ints, groups: Ints, max_iou: float, max_cover: Floats
-) -> Flags:
+def _index(boxes: Floats) -> tuple[Floats, Ints, int, int, int]:
+    """Each box's bounds, and the first and last column and row that it touches in a grid.
+
+    Also the grid's O(N) rows and columns, and the count of touches. In NumPy, the calls alone would
+    cost more than a small tile's NMS.
+    """
+    count, squares = len(boxes), 0.0
+    extents, cells = np.empty((count, 4)), np.empty((count, 4), np.int64)
+    left = top = math.inf
+    right = bottom = -math.inf
+    for i in range(count):
+        cx, cy, w, h, angle = boxes[i]
+        cos, sin = abs(math.cos(angle)), abs(math.sin(angle))
+        across, down = (w * cos + h * sin) / 2, (w * sin + h * cos) / 2
+        extents[i, 0], extents[i, 2] = cx - across, cx + across
+        extents[i, 1], extents[i, 3] = cy - down, cy + down
+        left, right = min(left, cx - across), max(right, cx + across)
+        top, bottom = min(top, cy - down), max(bottom, cy + down)
+        if not (math.isfinite(cx + cy + across) and min(w, h) >= 0):
+            raise ValueError("a box is not finite, or has a negative side")
+        squares += 2 * (across**2 + down**2)
+    width, height, touches = right - left, bottom - top, 0
+    side = math.sqrt(max(squares, width * height / 4) / count)
+    side = max(side, max(width, height) / count, 1e-9)
+    for i in range(count):
+        for edge in range(4):
+            cells[i, edge] = int((extents[i, edge] - (top if edge % 2 else left)) / side)
+        touches += (cells[i, 2] - cells[i, 0] + 1) * (cells[i, 3] - cells[i, 1] + 1)
+    return extents, cells, int(height / side) + 1, int(width / side) + 1, touches
+
+
+@njit(cache=True, nogil=True)
+def _suppress(boxes: Floats, groups: Ints, max_iou: float, max_cover: Floats) -> Flags:
+    extents, cells, height, width, capacity = _index(boxes)
     # Each cell holds a linked list of the kept boxes that touch it.
-    newest = np.full((cells[:, 3].max() + 1, cells[:, 2].max() + 1), -1, np.int64)
-    capacity = ((cells[:, 2] - cells[:, 0] + 1) * (cells[:, 3] - cells[:, 1] + 1)).sum()
+    newest = np.full((height, width), -1, np.int64)
     member, older = np.empty(capacity, np.int64), np.empty(capacity, np.int64)
     last_compared = np.full(len(boxes), -1, np.int64)
     kept = np.ones(len(boxes), np.bool_)
