@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from anyio import CancelScope, to_thread
 from fastapi import APIRouter, Header, Query, Request
 from fastapi.responses import Response
-from pydantic import Field
+from pydantic import Field, FiniteFloat
 
 from skewbox.model.config import Record
 from skewbox.service.api.answers import PROBLEMS, FileStream, choose_batcher, file_headers
@@ -28,11 +28,11 @@ from skewbox.service.api.turns import Traffic
 from skewbox.service.api.uploads import Upload, receive
 from skewbox.service.jobs.errors import ConflictError
 from skewbox.service.jobs.records import State, Status
-from skewbox.service.jobs.results import Results
+from skewbox.service.jobs.results import Results, Sieve
 from skewbox.service.jobs.runner import Runner
 from skewbox.service.scene.errors import NoRoomError
 from skewbox.service.scene.formats import FORMATS
-from skewbox.service.scene.options import FormatName
+from skewbox.service.scene.options import CommaSeparated, FormatName
 from skewbox.service.scene.sources.supervision import naming_a_full_disk
 
 _FILES = {"type": "array", "items": {"type": "string", "format": "binary"}}
@@ -66,6 +66,12 @@ class InputsQuery(Record):
 class ResultsQuery(Record):
     format: FormatName | None = Field(None, description="Default: the one submitted")
     input: int | None = Field(None, description="The index of one input, from 0")
+    min_score: FiniteFloat | None = Field(
+        None, ge=0, le=1, description="Leave out the objects that score lower"
+    )
+    classes: Annotated[tuple[str, ...] | None, CommaSeparated] = Field(
+        None, description="Comma-separated class names. Default: all"
+    )
 
 
 def jobs_router(runner: Runner, uploads: Path, quota: Quota) -> APIRouter:
@@ -145,7 +151,8 @@ def jobs_router(runner: Runner, uploads: Path, quota: Quota) -> APIRouter:
         """Streams the objects of every successful input, each with its `image`."""
         with ExitStack() as resources:
             database = resources.enter_context(store.open(id))
-            results = Results(database, id, query.format, query.input)
+            sieve = Sieve(query.min_score, query.classes)
+            results = Results(database, id, query.format, query.input, sieve)
             kind = FORMATS[results.format]
             headers = file_headers(
                 kind.job_media_type,

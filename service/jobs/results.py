@@ -1,17 +1,23 @@
 """A job's detections as one file, read from the store an input at a time."""
 
+from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from skewbox.service.jobs.database import Database
 from skewbox.service.jobs.errors import ConflictError
 from skewbox.service.jobs.packing import unpack
 from skewbox.service.jobs.records import State
 from skewbox.service.jobs.store import answer_of
-from skewbox.service.scene.features import PIXEL_CRS
+from skewbox.service.scene.errors import OptionError
+from skewbox.service.scene.features import PIXEL_CRS, Features
 from skewbox.service.scene.formats import check_format, write_answers
 from skewbox.service.scene.location import LONGITUDE_LATITUDE
+from skewbox.service.scene.pipeline import Answer
 
 
 def warnings_of(state: State) -> list[str]:
@@ -29,12 +35,48 @@ def warnings_of(state: State) -> list[str]:
     return warnings
 
 
+@dataclass(frozen=True)
+class Sieve:
+    """Which of the stored objects to give."""
+
+    min_score: float | None = None
+    classes: tuple[str, ...] | None = None
+
+    def __bool__(self) -> bool:
+        return self.min_score is not None or self.classes is not None
+
+    def apply(self, answer: Answer) -> Answer:
+        if not self:
+            return answer
+        if unknown := [name for name in self.classes or () if name not in answer.classes]:
+            raise OptionError(
+                f"classes: the job has no class {unknown[0]!r}; it has {', '.join(answer.classes)}"
+            )
+        features, found = answer.features, answer.features.detections
+        min_score = max(self.min_score or 0, answer.metadata.min_score)
+        wanted = np.isin(answer.classes, self.classes or answer.classes)
+        kept = wanted[found.labels] & (found.scores >= (self.min_score or 0))
+        columns = features.outlines, features.lengths, features.widths, features.azimuths
+        totals = np.bincount(found.labels[kept]).tolist()
+        counts = {name: n for name, n in zip(answer.classes, totals, strict=False) if n}
+        return replace(
+            answer,
+            features=Features(found[kept], *(column[kept] for column in columns)),
+            metadata=answer.metadata.model_copy(update={"min_score": min_score, "counts": counts}),
+        )
+
+
+_ALL = Sieve()
+
+
 class Results:
     """Of all inputs, or of the one at `index`. Whatever can be refused is refused here."""
 
-    def __init__(self, database: Database, job: str, name: str | None, index: int | None) -> None:
+    def __init__(
+        self, database: Database, job: str, name: str | None, index: int | None, sieve: Sieve = _ALL
+    ) -> None:
         self._database, order, state = database, database.order(), database.state()
-        self.format = name or order.options.format
+        self.format, self._sieve = name or order.options.format, sieve
         if not state.finished and (index is None or order.mosaic):
             raise ConflictError(
                 f"job {job} has not finished; ask again once it is successful or failed"
@@ -51,21 +93,28 @@ class Results:
                 "precision": state.precision,
                 "mosaic": order.mosaic,
                 "images": state.successful,
-                "counts": state.counts,
+                "counts": self._count() if sieve else state.counts,
                 "warnings": warnings_of(state),
             }
         else:
-            self.metadata = answer_of(database, index).metadata.model_dump()
+            self.metadata = sieve.apply(answer_of(database, index)).metadata.model_dump()
             self._entries = [database.entry(index)]
         self._crs = str(self.metadata["crs"])
         # DOTA's files are always in pixels.
         check_format(self.format, None if self.format == "dota" else self._crs)
 
     def write(self, scratch: Path) -> Iterator[bytes]:
-        answers = (
-            (entry.name, unpack(self._database.answer(entry.index)).answer)
-            for entry in self._entries
-        )
         return write_answers(
-            answers, self.format, crs=self._crs, metadata=self.metadata, scratch=scratch
+            self._answers(), self.format, crs=self._crs, metadata=self.metadata, scratch=scratch
         )
+
+    def _answers(self) -> Iterator[tuple[str, Answer]]:
+        for entry in self._entries:
+            yield entry.name, self._sieve.apply(unpack(self._database.answer(entry.index)).answer)
+
+    def _count(self) -> dict[str, int]:
+        """A pass of its own, since the counts come before the objects."""
+        counts = Counter[str]()
+        for _, answer in self._answers():
+            counts.update(answer.metadata.counts)
+        return dict(counts)

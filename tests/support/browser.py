@@ -1,0 +1,44 @@
+"""Real Chromium, kept off the network, and jobs with as many boxes as a test wants."""
+
+import shutil
+from contextlib import contextmanager
+from dataclasses import replace
+
+import numpy as np
+
+from skewbox.service.jobs.database import Database
+from skewbox.service.jobs.ledger import successful_input
+from skewbox.service.jobs.packing import pack, unpack
+from skewbox.service.scene.mosaic import Piece
+from support.answers import made_up
+
+CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
+_FLAGS = (
+    *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
+    *("--disable-background-networking", "--disable-component-update"),
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+)
+
+
+@contextmanager
+def chromium():
+    from playwright.sync_api import sync_playwright
+
+    with (
+        sync_playwright() as playwright,
+        playwright.chromium.launch(executable_path=CHROMIUM, args=_FLAGS) as browser,
+    ):
+        yield browser
+
+
+def replace_boxes(server, job, count, classes=("ship", "plane")):
+    """Stores random boxes, spread over the image, as the first input's answer."""
+    with Database(server.data_dir / job.lstrip("/")) as database, database.transaction():
+        metadata = unpack(database.answer(0)).answer.metadata
+        answer = made_up(count, metadata.crs, classes=classes)
+        found = answer.features.detections
+        found.boxes[:, :2] *= metadata.width / 1000, metadata.height / 1000
+        metadata.counts = dict(zip(classes, np.bincount(found.labels).tolist(), strict=True))
+        database.save_answer(0, pack(Piece(replace(answer, metadata=metadata))))
+        database.save_inputs([successful_input(database.entry(0), metadata)])
+    return answer
