@@ -4,7 +4,8 @@ import ipaddress
 import re
 import secrets
 
-from fastapi import HTTPException, Request
+from fastapi import HTTPException
+from fastapi.requests import HTTPConnection
 from fastapi.security import HTTPBearer
 
 from skewbox.service.scene.errors import OptionError
@@ -39,7 +40,7 @@ class Gate(HTTPBearer):
         self._key = settings.api_key.get_secret_value().encode() if settings.api_key else None
         self._any_host = settings.allow_anonymous
 
-    async def __call__(self, request: Request) -> None:
+    async def __call__(self, request: HTTPConnection) -> None:
         if self._key:
             scheme, _, key = request.headers.get("authorization", "").partition(" ")
             if not (

@@ -109,10 +109,12 @@ def detect_router(
             )
             write = partial(write_answer, answer, query.format, folder)
             return FileStream(write, headers, resources.pop_all())
-        finally:
-            memory.trim_soon()
+        except BaseException:
             with CancelScope(shield=True):
                 await to_thread.run_sync(resources.close)
+            raise
+        finally:
+            memory.trim_soon()
 
     return router
 

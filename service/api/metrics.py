@@ -117,7 +117,8 @@ class _Readings(Collector):
         yield from (info, streams)
 
     def _queues(self) -> Iterator[Metric]:
-        labels, queues = ["model", "queue"], {}
+        labels = ["model", "queue"]
+        queues: dict[tuple[str, str], Batcher] = {}
         for name, batcher in self._batchers.items():
             queues |= {(name, "requests"): batcher, (name, "jobs"): batcher.background}
         for field, (metric, meaning) in _TALLIES.items():

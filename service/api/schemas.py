@@ -110,4 +110,4 @@ ServedModel = create_model(
     warnings=(list[str], Field(description="Why a faster backend is not in use")),
     **_CARD,
 )
-ModelList = create_model("ModelList", models=(list[ServedModel], ...))  # type: ignore[valid-type]
+ModelList = create_model("ModelList", models=(list[ServedModel], ...))

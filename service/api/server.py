@@ -26,6 +26,7 @@ from skewbox.service.jobs.runner import Runner
 from skewbox.service.jobs.store import Store
 from skewbox.service.logs import configure_logs
 from skewbox.service.scene.batcher import Batcher
+from skewbox.service.scene.errors import OptionError
 from skewbox.service.settings import Settings
 
 # What may follow SKEWBOX_SHUTDOWN_SECONDS, before the process leaves without tidying up.
@@ -49,6 +50,16 @@ class _Server(uvicorn.Server):
         )
         super().__init__(config)
         self._stop_jobs, self._seconds = stop_jobs, settings.shutdown_seconds + _SECONDS_TO_TIDY
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        try:
+            await super().startup(sockets)
+        except SystemExit as error:
+            if not isinstance(cause := error.__context__, OSError):
+                raise
+            raise OptionError(
+                f"cannot listen: {cause.strerror}; choose another --port or --host"
+            ) from None
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         deadline = threading.Timer(self._seconds, _leave)

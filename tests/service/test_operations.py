@@ -19,7 +19,7 @@ from skewbox.service.logs import TextFormatter, logging_about
 from skewbox.service.scene import stopwatch
 from skewbox.service.scene.formats import FORMATS
 from support.jobs import busy_scene, finished, located, objects, reaches, submit, upload
-from support.processes import assert_problem, serving, wait_until
+from support.processes import assert_problem, serving, skewbox, wait_until
 from support.remote import http_site
 
 ROOT = Path(__file__).parents[2]
@@ -178,9 +178,8 @@ def test_the_log_is_json_and_holds_no_secret_even_in_tracebacks(watched, site):
     warning, fault, summary = lines_about(watched, failed)
     assert f"cannot read {site.url}/chip.tif?***\nwith ***" in fault["traceback"]
     assert (warning["logger"], summary["level"]) == ("py.warnings", "error")
-    assert {"A thread failed", "Application startup complete."} < {
-        line["message"] for line in watched.log()
-    }
+    assert "A thread failed" in {line["message"] for line in watched.log()}
+    assert "uvicorn.error" in {line["logger"] for line in watched.log()}
     assert SIGNATURE in site.requests[-1]
     assert "canary" not in (watched.data_dir / "log").read_text()
 
@@ -253,6 +252,12 @@ def test_real_answers_and_the_examples_fit_the_openapi_document(watched, site, t
     assert document["components"]["securitySchemes"]["key"]["scheme"] == "bearer"
     assert document["paths"]["/detect"]["post"]["security"] == [{"key": []}]
     assert "security" not in document["paths"]["/readyz"]["get"]
+
+
+def test_a_busy_port_is_named_in_the_last_line(watched, tmp_path):
+    result = skewbox("serve", "--port", watched.port, SKEWBOX_DATA_DIR=str(tmp_path))
+    assert result.returncode == 1
+    assert "another --port" in json.loads(result.stderr.splitlines()[-1])["message"]
 
 
 def read_answer(connection):
