@@ -10,6 +10,7 @@ from skewbox.export import cpu, gpu
 from skewbox.export.runtimes.base import BaseRuntime
 from skewbox.model.card import WEIGHTS_FILE, YOLO_FILE, ModelCard, YoloCard, model_file, read_card
 from skewbox.model.config import Precision, Record
+from skewbox.model.extras import how_to_install
 
 # Fastest first, each with the modules that it needs and the extra that installs them.
 _NEEDS = {
@@ -39,7 +40,7 @@ class Candidate(Record):
             return f"{card.name} is a YOLO graph, which needs {' or '.join(backends_for(card))}"
         modules, extra = _NEEDS[self.backend]
         if missing := [module for module in modules if find_spec(module) is None]:
-            return f"it needs {missing[0]}; install the {extra} extra: pip install '.[{extra}]'"
+            return f"it needs {missing[0]}; {how_to_install(extra)}"
         if self.backend in GPU_BACKENDS and gpu.gpu_identity() is None:
             return "no NVIDIA GPU was found"
         if self.precision not in precisions_of(self.backend):

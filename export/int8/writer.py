@@ -66,8 +66,8 @@ class Writer:
         kernel = kernel.rescaled(source.divisors, np.ones(len(kernel.bias)))
         integers, steps, bias = kernel.rounded(source.mean / source.divisors)
         name, step, zero = self._operand(source)
-        matrix, steps = self._constant(integers[..., 0, 0].T, np.int8), self._constant(steps)
-        inputs = [name, matrix, step, steps, zero, "", self._constant(bias)]
+        matrix = self._constant(integers[..., 0, 0].T, np.int8)
+        inputs = [name, matrix, step, self._constant(steps), zero, "", self._constant(bias)]
         product = self._node("MatMulIntegerToFloat", inputs, domain=CONTRIB)
         self._node("Transpose", [product], target, perm=_TO_CHANNELS_FIRST)
 

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, suppress
+from contextvars import copy_context
 from pathlib import Path
 from typing import TypeVar
 
@@ -78,6 +79,7 @@ class Run:
         with self._resources, suppress(StoppedError):
             try:
                 if not self._ledger.state.finished:
+                    _log.info("Taking up the job, with %d inputs left", len(self._entries))
                     self._write(self._save_strikes)
                     self._search(open_executor)
                     self._finish()
@@ -108,7 +110,9 @@ class Run:
     def _supervise(self, executor: Executor) -> None:
         ledger = self._ledger
         threads = [
-            threading.Thread(target=self._lanes.work, args=(lane, executor), daemon=True)
+            threading.Thread(
+                target=copy_context().run, args=(self._lanes.work, lane, executor), daemon=True
+            )
             for lane in range(min(executor.lanes, len(self._entries)))
         ]
         for thread in threads:
@@ -141,6 +145,8 @@ class Run:
                 finish(self._database, self._order, self._ledger.state, self._check, able=able)
 
         self._write(attempt)
+        state = self._database.state()
+        _log.info("The job has finished: %s", state.message or state.status)
 
     def _write(self, write: Callable[[], T]) -> T:
         """Holds the job up until the disk takes it."""

@@ -17,6 +17,7 @@ from skewbox.service.jobs.records import Order, State
 from skewbox.service.jobs.run import Run
 from skewbox.service.jobs.scoring import Executor
 from skewbox.service.jobs.store import Store
+from skewbox.service.logs import logging_about
 
 if TYPE_CHECKING:
     from skewbox.service.jobs.cluster import Cluster
@@ -117,7 +118,8 @@ class Runner:
 
     def _run(self, job: str, run: Run) -> None:
         try:
-            run.run(self._executor)
+            with logging_about(job=job):
+                run.run(self._executor)
         except Exception:  # noqa: BLE001 - it is logged, and the job is taken up again.
             self._log_fault(job)
             self._not_before[job] = time.monotonic() + _SECONDS_AFTER_A_FAULT
@@ -125,7 +127,8 @@ class Runner:
 
     def _log_fault(self, job: str) -> None:
         if self.store.exists(job):
-            _log.exception("Job %s stopped, and will be taken up again", job)
+            with logging_about(job=job):
+                _log.exception("Job %s stopped, and will be taken up again", job)
 
     @contextmanager
     def _executor(self, order: Order, state: State) -> Iterator[Executor]:

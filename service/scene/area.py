@@ -53,9 +53,9 @@ def _polygons(shapes: Any) -> shapely.Geometry:
 
 def find_area(scene: Scene, options: DetectOptions) -> shapely.Geometry | None:
     """In the scene's pixels. None is all of it, and an empty one misses it."""
-    asked = {}
+    asked: dict[str, tuple[shapely.Geometry, str | None]] = {}
     if options.bbox is not None:
-        asked["bbox"] = _rectangle(*options.bbox, wraps=scene.location is not None), None
+        asked["bbox"] = _rectangle(options.bbox, wraps=scene.location is not None), None
     if options.aoi is not None:
         asked["aoi"] = parse_aoi(options.aoi)
     if not asked:
@@ -77,11 +77,12 @@ def find_area(scene: Scene, options: DetectOptions) -> shapely.Geometry | None:
     return area
 
 
-def _rectangle(west: float, south: float, east: float, north: float, wraps: bool) -> Any:
+def _rectangle(edges: tuple[float, ...], wraps: bool) -> shapely.Geometry:
     """As in RFC 7946, one whose west is past its east crosses the antimeridian."""
-    if wraps and west > east and not west > 0 > east:
+    west, south, east, north = edges
+    if west > east and not (wraps and west > 0 > east):
         raise OptionError("bbox: give west,south,east,north, with west before east")
-    return shapely.box(west, south, east + 360 * (wraps and west > east), north)
+    return shapely.box(west, south, east + 360 * (west > east), north)
 
 
 def _in_degrees(shape: shapely.Geometry, crs: str | None, name: str) -> shapely.Geometry:

@@ -274,4 +274,4 @@ def test_schemathesis_finds_no_server_error(server, tmp_path):
     command += ["--phases", "coverage,fuzzing"]
     run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=600)
     assert run.returncode == 0, run.stdout
-    assert '" 500' not in (server.data_dir / "log").read_text()
+    assert '"status":500' not in (server.data_dir / "log").read_text()

@@ -112,6 +112,8 @@ def test_metrics_count_what_the_answers_say(watched, site):
     (info,) = (name for name in after if name[0] == "skewbox_model_info")
     assert info[1:4] == (metadata["backend"], "nano", metadata["precision"])
     assert lines_about(watched, job)[0]["job"] == job.json()["id"]
+    ending = {"job": job.json()["id"], "message": "The job has finished: successful"}
+    wait_until(lambda: any(line.items() > ending.items() for line in watched.log()))
 
 
 def test_a_stage_inside_another_is_counted_once(monkeypatch):
