@@ -100,7 +100,7 @@ class Pyramid:
     def _size(self, place: Place) -> tuple[int, int]:
         """Tiles at the right and the bottom are cut short."""
         width, height = self._window(place)[2:]
-        return -(-width >> place[0]), -(-height >> place[0])
+        return _shrunk(width, place[0]), _shrunk(height, place[0])
 
     def _path(self, place: Place) -> Path:
         return self.folder / "{}-{}-{}.jpg".format(*place)
@@ -110,13 +110,12 @@ class Pyramid:
 
     def _read(self, scene: Scene, place: Place) -> Image.Image:
         level, window = place[0], self._window(place)
-        if self.first_stored > _DIRECT_LEVELS:
-            # The file has overviews.
-            return Image.fromarray(scene.read(*window, self._size(place)[::-1]))
-        if not scene.stores(*window):
+        overview = min(level, max(self.first_stored - _DIRECT_LEVELS, 0))
+        if not overview and not scene.stores(*window):
             return self._blank(place)
-        # Pillow averages several times faster than GDAL resamples.
-        return Image.fromarray(scene.read(*window)).reduce(1 << level)
+        pixels = scene.read(*window, (_shrunk(window[3], overview), _shrunk(window[2], overview)))
+        # Pillow averages faster than GDAL resamples, and keeps a short tile's pixels in place.
+        return Image.fromarray(pixels).reduce(1 << (level - overview))
 
     def _join_quarters(self, place: Place) -> Image.Image:
         (level, column, row), tile = place, self._blank(place)
@@ -134,6 +133,10 @@ class Pyramid:
             raise NoRoomError("the disk is too full to prepare the picture; free some space")
         with replacing(self._path(place)) as partial:
             partial.write_bytes(_encode(tile))
+
+
+def _shrunk(length: int, level: int) -> int:
+    return math.ceil(length / (1 << level))
 
 
 def _encode(tile: Image.Image) -> bytes:

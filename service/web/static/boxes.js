@@ -59,10 +59,7 @@ class Boxes {
   /** `left` and `top` are in the image's pixels, each of which is `scale` of the screen's. */
   draw(context, { left, top, width, height, scale, density }, selected) {
     const { x, y, length, label } = this;
-    const seen = this.shown.filter((i) => {
-      const u = (x[i] - left) * scale, v = (y[i] - top) * scale, reach = length[i] * scale;
-      return u > -reach && v > -reach && u < width + reach && v < height + reach;
-    });
+    const seen = this.#near(left, top, left + width / scale, top + height / scale);
     const shortest = (seen.length > CROWD ? DOT_IN_A_CROWD : DOT) / scale;
     const trace = (i) => {
       const u = (x[i] - left) * scale, v = (y[i] - top) * scale;
@@ -77,11 +74,10 @@ class Boxes {
       context.closePath();
     };
     context.reset();
-    this.#dot(context, seen.filter((i) => length[i] < shortest), left, top, scale * density, density);
+    const outlined = this.#dot(context, seen, shortest, left, top, scale * density, density);
     context.scale(density, density);
     let last;
-    // Best last, so that it lies on top.
-    for (const i of seen.filter((i) => length[i] >= shortest).reverse()) {
+    for (const i of outlined) {
       if (label[i] !== last) context.strokeStyle = this.colour((last = label[i]));
       // A thick line would hide a small object. A line one device pixel wide is the quickest.
       const thickness = Math.min(Math.max((this.width[i] * scale) / 14, 1), 2);
@@ -94,25 +90,44 @@ class Boxes {
     for ([context.strokeStyle, context.lineWidth] of [["#000", 7], ["#fff", 3]]) context.stroke();
   }
 
-  /** Writes pixels, which is far quicker than drawing a shape for each. */
-  #dot(context, chosen, left, top, scale, density) {
-    if (!chosen.length) return;
+  /** The shown boxes that may reach into an area. The best come last, to be drawn on top. */
+  #near(left, top, right, bottom) {
+    const { x, y, length, shown } = this, near = new Uint32Array(shown.length);
+    let size = 0;
+    for (let n = shown.length - 1; n >= 0; n--) {
+      const i = shown[n], reach = length[i];
+      if (x[i] < left - reach || x[i] > right + reach) continue;
+      if (y[i] > top - reach && y[i] < bottom + reach) near[size++] = i;
+    }
+    return near.subarray(0, size);
+  }
+
+  /** Writes the short ones as pixels, which is far quicker than as shapes, and gives the others. */
+  #dot(context, chosen, shortest, left, top, scale, density) {
+    const { x, y, length, label } = this, others = [];
+    if (!chosen.some((i) => length[i] < shortest)) return chosen;
     const { width, height } = context.canvas, side = Math.round(2 * density);
     const picture = context.createImageData(width, height);
     const pixels = new Uint32Array(picture.data.buffer);
-    const colours = this.image.classes.map((_, label) => {
+    const colours = Uint32Array.from(this.image.classes, (_, label) => {
       const bytes = `${this.colour(label)}ff`.match(/\w\w/g).map((hex) => parseInt(hex, 16));
       return new Uint32Array(Uint8Array.from(bytes).buffer)[0];
     });
-    for (const i of chosen.reverse()) {
-      const u = Math.round((this.x[i] - left) * scale - side / 2);
-      const v = Math.round((this.y[i] - top) * scale - side / 2);
+    for (let n = 0; n < chosen.length; n++) {
+      const i = chosen[n];
+      if (length[i] >= shortest) {
+        others.push(i);
+        continue;
+      }
+      const u = Math.round((x[i] - left) * scale - side / 2);
+      const v = Math.round((y[i] - top) * scale - side / 2);
       if (u < 0 || v < 0 || u + side > width || v + side > height) continue;
-      const colour = colours[this.label[i]];
+      const colour = colours[label[i]];
       for (let row = v; row < v + side; row++) {
         for (let column = u; column < u + side; column++) pixels[row * width + column] = colour;
       }
     }
     context.putImageData(picture, 0, 0);
+    return others;
   }
 }

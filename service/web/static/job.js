@@ -26,6 +26,7 @@ export async function showJob(address, start, signal) {
   listWarnings(job, input);
   for (const id of ["map", "fit", "found", "object", "saving"]) $(id).hidden = !boxes;
   $("failure").hidden = Boolean(boxes);
+  $("job").classList.toggle("alone", !boxes && job.input_counts.total === 1);
   show("job");
   if (boxes) showResults({ job, input, boxes, path, address }, overview.min_score, signal);
   else showFailure(job, input, start);

@@ -39,7 +39,7 @@ export class Viewer {
       minZoom: -20,
       maxZoom: MAX_ZOOM,
       zoomSnap: 0,
-      wheelPxPerZoomLevel: 40,
+      wheelPxPerZoomLevel: 80,
       attributionControl: false,
     }));
     map.options.minZoom = Math.min(map.getBoundsZoom(bounds), 0) - 2;
@@ -65,6 +65,8 @@ export class Viewer {
     signal.addEventListener("abort", () => {
       resizing.disconnect();
       cancelAnimationFrame(this.#frame);
+      // Leaflet 1.9 would go on to finish a zoom on the map that has gone.
+      map._animatingZoom = false;
       map.off("moveend").remove();
     });
   }
