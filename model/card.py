@@ -126,7 +126,7 @@ def remedy(path: Path) -> str:
     """How to get a missing or damaged file back, as the end of a message."""
     if path.name == YOLO_FILE:
         return "; import the model again"
-    if path.name == graph_files("int8")[0]:
+    if path.name == graph_files("int8")[0] and not path.exists():
         return f"; run 'skewbox export {path.parent} --precision int8 --data IMAGES'"
     return f"; run 'skewbox export {path.parent}'" if path.suffix == ".onnx" else ""
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from skewbox.export.runtimes.base import TileResult, TrunkOutputs, TwoStageRuntime
-from skewbox.export.runtimes.sessions import Sessions
+from skewbox.export.runtimes.sessions import Sessions, check_graph
 from skewbox.model.boxes import Floats, Ints, Pixels
 from skewbox.model.card import POOLED_HEAD_FILE, graph_files, model_file, read_card
 from skewbox.model.config import Precision
@@ -32,6 +32,9 @@ class OnnxCpuRuntime(TwoStageRuntime):
         self._sessions.read(self._trunk)
         self._pools = self.backend == "onnxruntime" and (folder / POOLED_HEAD_FILE).is_file()
         head = folder / POOLED_HEAD_FILE if self._pools else head
+        # Other machines and backends run these, so a folder without them is not whole.
+        for path in {model_file(folder, name) for name in graph_files()} - {self._trunk, head}:
+            check_graph(path)
         self._head: onnxruntime.InferenceSession = self._sessions.open(head)
         points = (config.roi_size * (1 if self._pools else config.roi_samples)) ** 2
         samples = points * (config.roi_channels or config.channels)

@@ -50,9 +50,21 @@ class Sessions:
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         for name, size in dimensions.items():
             options.add_free_dimension_override_by_name(name, size)
-        try:
-            return onnxruntime.InferenceSession(
-                self.read(path), options, providers=list(self.providers)
-            )
-        except UNREADABLE as error:
-            raise ModelError(f"{path} is damaged{remedy(path)}") from error
+        return _session(path, self.read(path), options, self.providers)
+
+
+def check_graph(path: Path) -> None:
+    """Raises if it is damaged, in a fraction of the time that opening it to run would take."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.add_session_config_entry("session.disable_prepacking", "1")
+    _session(path, path.read_bytes(), options, Sessions.providers)
+
+
+def _session(path: Path, graph: bytes, options: Any, providers: tuple[Any, ...]) -> Any:
+    try:
+        # No bytes at all would be taken for no model.
+        return onnxruntime.InferenceSession(graph or b" ", options, providers=list(providers))
+    except UNREADABLE as error:
+        raise ModelError(f"{path} is damaged{remedy(path)}") from error

@@ -8,6 +8,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from skewbox.model.errors import ModelError
 from skewbox.service.cli.shared import Precision, chosen_runtime, messages
 from skewbox.service.scene.errors import OptionError
 
@@ -80,7 +81,19 @@ def _export_onnx(model: str | None, output: Path | None, precision: str, data: P
         export_onnx(detector, target, chosen)
     if data is not None:
         _calibrate(target, data)
+    elif has_int8:
+        _drop_if_damaged(target / graph_files("int8")[0])
     messages.print(f"Exported to {target}")
+
+
+def _drop_if_damaged(int8_trunk: Path) -> None:
+    from skewbox.export.runtimes.sessions import check_graph
+
+    try:
+        check_graph(int8_trunk)
+    except ModelError:
+        int8_trunk.unlink()
+        messages.print(f"Removed the damaged {int8_trunk}; --precision int8 --data fits another")
 
 
 def _calibrate(folder: Path, data: Path) -> None:

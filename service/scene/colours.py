@@ -1,6 +1,7 @@
 """A raster's windows as 8-bit RGB, with invalid pixels black."""
 
 import math
+from functools import cached_property
 from itertools import product
 from pathlib import Path
 
@@ -63,10 +64,17 @@ class ColourReader:
             for (start, end), side in zip(window.toranges(), dataset.block_shapes[0], strict=True)
         )
         planes = self.bands if dataset.interleaving == Interleaving.band else self.bands[:1]
-        return any(
-            dataset.get_tag_item(f"BLOCK_OFFSET_{x}_{y}", "TIFF", band)
-            for band, y, x in product(planes, rows, columns)
-        )
+        blocks = product(planes, rows, columns)
+        if any(dataset.get_tag_item(f"BLOCK_OFFSET_{x}_{y}", "TIFF", b) for b, y, x in blocks):
+            return True
+        return not self._is_sparse
+
+    @cached_property
+    def _is_sparse(self) -> bool:
+        """Blocks are missing from a file whose index is cut short, too. Reading that one raises."""
+        dataset = self._dataset
+        corner = Window(dataset.width - 1, dataset.height - 1, 1, 1)
+        return bool(dataset.read(dataset.count, window=corner).size)
 
     def _read_values(self, window: Window, shape: tuple[int, int]) -> tuple[NDArray, Flags]:
         """(rows, columns, bands) values, and which pixels are invalid."""

@@ -68,7 +68,7 @@ def test_a_file_of_weights_given_as_a_model_is_pointed_to_import(tmp_path):
     [
         ({"format_version": FORMAT_VERSION + 1, "novelty": 1}, "upgrade skewbox"),
         ({"tile_sides": [500]}, "tile_sides"),
-        ({"tile_overlap": 1024}, "tile_overlap"),
+        ({"tile_overlap": 1280}, "tile_overlap"),
         ({"classes": []}, "classes"),
     ],
 )

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from skewbox.export.cpu import has_vnni
 from skewbox.model.boxes import corners
 from skewbox.model.card import BUNDLED_MODEL, files_of, read_card
 from support.geometry import feature_boxes, matched_share
@@ -71,7 +72,9 @@ def test_an_interrupted_run_resumes_into_a_model_that_serves(data, image, tmp_pa
     reports = {"predictions.jpg", "precision-recall.svg", "tensorboard"}
     assert {path.name for path in model.iterdir()} == reports | {p.name for p in files_of(model)}
     scored = json.loads(skewbox("eval", "--data", data, "--model", model, "--json").stdout)
-    assert scored.items() > card.accuracy.model_dump().items()
+    on_card = card.int8_accuracy if scored["precision"] == "int8" else card.accuracy
+    assert scored.items() > on_card.model_dump().items()
+    assert (card.int8_accuracy is not None) == has_vnni()
     assert scored["map50_voc07"] > 85
     assert 30 < scored["map50_95"] < scored["map50"]
     counts = json.loads(skewbox("detect", image, "--model", model).stdout)["metadata"]["counts"]
@@ -90,6 +93,7 @@ def test_export_repairs_a_damaged_graph_and_torch_gives_the_same_boxes(image, tm
     model = shutil.copytree(BUNDLED_MODEL, tmp_path / "model")
     (model / "trunk.onnx").write_bytes(b"damaged")
     assert_fails(skewbox("detect", image, "--model", model), "skewbox export")
+    (model / "trunk.int8.onnx").write_bytes(b"")
     assert skewbox("export", model).returncode == 0
     exported, reference = (
         json.loads(

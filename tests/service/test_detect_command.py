@@ -1,6 +1,7 @@
 """`skewbox detect`, called in this process since starting one is slow."""
 
 import json
+import logging
 import os
 import sys
 
@@ -22,9 +23,9 @@ def detect(tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("SKEWBOX_DATA_DIR", str(tmp_path / "data"))
     monkeypatch.setattr("skewbox.service.cli.detect.chosen_runtime", lambda *_: PaintRuntime())
-    monkeypatch.setattr("logging.Logger.addHandler", lambda *_: None)
 
     def run(*arguments):
+        monkeypatch.setattr(logging.getLogger("skewbox"), "handlers", [])
         monkeypatch.setattr(sys, "argv", ["skewbox", "detect", *map(str, arguments)])
         with pytest.raises(SystemExit) as stopped:
             cli.main()
@@ -107,16 +108,17 @@ def test_a_failure_names_its_cause(detect, monkeypatch, arguments, cause):
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
     status, printed, said = detect(*arguments.split())
     assert status and not printed
-    assert cause in f"{status}{said}"
+    assert cause in said
 
 
-def test_a_missing_extra_is_named(monkeypatch):
+def test_a_missing_extra_is_named(monkeypatch, caplog):
     monkeypatch.setitem(sys.modules, "dask", None)
     monkeypatch.delitem(sys.modules, "skewbox.service.jobs.worker", raising=False)
     monkeypatch.setattr("logging.Logger.addHandler", lambda *_: None)
     monkeypatch.setattr(sys, "argv", ["skewbox", "worker", "tcp://127.0.0.1:1"])
-    with pytest.raises(SystemExit, match=r"\[cluster\]"):
+    with pytest.raises(SystemExit, match="1"):
         cli.main()
+    assert "[cluster]" in caplog.text
 
 
 DELIVERY = {

@@ -10,8 +10,8 @@ import pytest
 import rasterio
 import shapely
 
-from skewbox.model.errors import ModelError, SkewboxError
 from skewbox import Detector
+from skewbox.model.errors import ModelError, SkewboxError
 from skewbox.service import library
 from support.painted import PaintRuntime, paint, search, write_raster
 

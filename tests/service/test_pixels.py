@@ -177,6 +177,18 @@ def test_a_truncated_file_is_refused(tmp_path, driver, share):
     assert str(tmp_path) not in str(refusal.value)
 
 
+@pytest.mark.parametrize("interleave", ["pixel", "band"])
+@pytest.mark.parametrize("tiled", [True, False])
+def test_a_tiff_cut_anywhere_is_not_taken_for_a_sparse_one(painted, tmp_path, tiled, interleave):
+    blocks = {"blockxsize": 16, "blockysize": 16} if tiled else {"blockysize": 1}
+    path = write_raster(tmp_path / "a.tif", RGB, tiled=tiled, interleave=interleave, **blocks)
+    whole = path.read_bytes()
+    for length in [*range(150, 6000, 61), len(whole) // 2, len(whole) - 300]:
+        path.write_bytes(whole[:length])
+        with pytest.raises((UnusableImageError, UnknownFormatError)):
+            search(painted, path)
+
+
 def test_radar_samples_are_refused_by_name(tmp_path):
     with pytest.raises(UnusableImageError, match="complex"):
         pixels_of(write_raster(tmp_path / "sar.tif", np.ones((9, 9, 1), np.complex64)))
