@@ -30,9 +30,9 @@ LARGE = np.random.default_rng(0).integers(0, 256, (2048, 3072, 3), np.uint8)
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("site")
     (folder / "open").mkdir()
-    write_raster(
-        folder / "open/cog.tif", LARGE, driver="COG", blocksize=256, compress="NONE", **UTM
-    )
+    # Newer versions of GDAL would otherwise store each band apart.
+    layout = {"blocksize": 256, "compress": "NONE", "interleave": "pixel"}
+    write_raster(folder / "open/cog.tif", LARGE, driver="COG", **layout, **UTM)
     write_raster(folder / "open/a b.tif", PIXELS, **UTM)
     write_raster(folder / "private.tif", PIXELS, **UTM)
     return folder
