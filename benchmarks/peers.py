@@ -13,12 +13,13 @@ the upload to the last byte of GeoJSON. SKEWBOX_* variables apply to our side. N
 import argparse
 import json
 import os
+import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 
 from scenes import mosaic, post
@@ -73,8 +74,17 @@ class Bench:
         ran = "{backend} {precision}, {tiles} tiles".format(**answer["metadata"])
         return taken, f"{ran}, {len(answer['features']):,} objects"
 
-    def in_runtime(self, model, side, times=1):
-        runtime, tiles = chosen_runtime(model, None, None), self.pixels[None, :side, :side].copy()
+    @cached_property
+    def r50(self):
+        from support.models import random_model
+
+        if self.arguments.orcnn:
+            return shutil.copytree(self.arguments.orcnn, self.folder / "r50")
+        return random_model(self.folder / "r50", "orcnn-r50", exported=True)
+
+    def in_runtime(self, model, side, times=1, precision=None):
+        runtime = chosen_runtime(model, None, precision)
+        tiles = self.pixels[None, :side, :side].copy()
         taken = self.seconds(lambda: runtime.detect(tiles), times)
         return taken, f"{runtime.backend} {runtime.precision}"
 
@@ -103,14 +113,18 @@ def openvino(bench):
     return scene_row(f"Bundled model, a {SCENE}² scene", ours, name, peer, "2×")
 
 
-def orcnn(bench):
-    from support.models import random_model
-
-    model = bench.arguments.orcnn or random_model(bench.folder / "r50", "orcnn-r50", exported=True)
-    peer, ours = bench.peer("oriented-det"), bench.in_runtime(str(model), TILE)
+def orcnn(bench, precision="fp32"):
+    peer, ours = bench.peer("oriented-det"), bench.in_runtime(str(bench.r50), TILE, 1, precision)
     theirs = f"oriented-det: {peer['seconds']:.2f} s ({peer['settings']})"
     work = f"`orcnn-r50`, one {TILE}² tile"
     return work, f"{ours[0]:.2f} s ({ours[1]})", theirs, ratio(peer, ours), "3×"
+
+
+def orcnn_int8(bench):
+    from skewbox.export.int8.trunk import export_int8
+
+    export_int8(bench.r50, [bench.pixels[-CHIP:, -CHIP:], bench.pixels[:CHIP, -CHIP:]])
+    return orcnn(bench, "int8")
 
 
 def yolo(bench):
@@ -133,7 +147,7 @@ def chip(bench):
     )
 
 
-ROWS = {row.__name__: row for row in (onnxruntime, openvino, orcnn, yolo, chip)}
+ROWS = {row.__name__: row for row in (onnxruntime, openvino, orcnn, orcnn_int8, yolo, chip)}
 
 
 def main():

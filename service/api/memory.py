@@ -5,7 +5,8 @@ import ctypes
 import platform
 import time
 
-_SECONDS_BETWEEN = 2
+# The next request has to take the memory back, which costs a tenth of a 4096² scene's time.
+_SECONDS_BETWEEN = 10
 
 
 class Trimmer:

@@ -100,7 +100,7 @@ class Batcher:
                 continue
             started = time.perf_counter()
             try:
-                results = self.runtime.detect(np.stack([tile for tile, _, _ in jobs]))
+                results = self.runtime.detect(_stacked([tile for tile, _, _ in jobs]))
             except Exception as error:  # noqa: BLE001 - each waiting request raises it.
                 for _, future, _ in jobs:
                     future.set_exception(error)
@@ -138,3 +138,7 @@ class Batcher:
                 batch.append(waiting.popleft())
         queue._room.release(len(batch))
         return batch, queue.tally
+
+
+def _stacked(tiles: list[Pixels]) -> Pixels:
+    return np.stack(tiles) if len(tiles) > 1 else np.ascontiguousarray(tiles[0])[None]

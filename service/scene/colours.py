@@ -1,19 +1,18 @@
 """A raster's windows as 8-bit RGB, with invalid pixels black."""
 
-import math
 from functools import cached_property
-from itertools import product
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from rasterio.enums import ColorInterp, Interleaving, MaskFlags, Resampling
+from rasterio.enums import ColorInterp, MaskFlags, Resampling
 from rasterio.windows import Window
 
 from skewbox.model.boxes import Flags, Pixels
 from skewbox.service.scene.errors import OptionError
 from skewbox.service.scene.raster import Raster
 from skewbox.service.scene.sampling import sample
+from skewbox.service.scene.sources.direct import stored_blocks
 from skewbox.service.scene.sources.opening import SEQUENTIAL
 from skewbox.service.scene.stretch import estimate_range, patch_extremes, to_bytes
 from skewbox.service.scene.validity import blacken, mark_missing
@@ -59,15 +58,7 @@ class ColourReader:
         dataset = self._dataset
         if dataset.driver != "GTiff":
             return True
-        rows, columns = (
-            range(int(start // side), math.ceil(end / side))
-            for (start, end), side in zip(window.toranges(), dataset.block_shapes[0], strict=True)
-        )
-        planes = self.bands if dataset.interleaving == Interleaving.band else self.bands[:1]
-        blocks = product(planes, rows, columns)
-        if any(dataset.get_tag_item(f"BLOCK_OFFSET_{x}_{y}", "TIFF", b) for b, y, x in blocks):
-            return True
-        return not self._is_sparse
+        return any(stored_blocks(dataset, window)) or not self._is_sparse
 
     @cached_property
     def _is_sparse(self) -> bool:

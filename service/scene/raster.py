@@ -3,7 +3,7 @@
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import IO, Any
 
@@ -12,7 +12,9 @@ from PIL import ExifTags, Image, JpegImagePlugin, PngImagePlugin, TiffImagePlugi
 from rasterio.env import set_gdal_config
 from rasterio.errors import NotGeoreferencedWarning
 from rasterio.io import DatasetReader
+from rasterio.windows import Window
 
+from skewbox.service.scene.sources.direct import check_stored, direct_reading
 from skewbox.service.scene.sources.files import Files
 from skewbox.service.scene.sources.opening import (
     GDAL_ERRORS,
@@ -82,6 +84,12 @@ class Raster(DatasetReader):
         area = window.width * window.height if window else self.width * self.height
         self.inputs.supervisor.proceed(int(area))
         try:
+            if (
+                self.driver == "GTiff"
+                and self.compression is None
+                and isinstance(self.address, Path)
+            ):
+                check_stored(self, window or Window(0, 0, self.width, self.height), self.address)
             shape = options.get("out_shape") if out is None else out.shape
             copy = self.tiled_copy and self.tiled_copy.holding(window, shape)
             return getattr(super() if copy is None else copy, method)(indexes, **options)
@@ -115,7 +123,8 @@ def _open(files: Files, stack: ExitStack) -> Raster:
     address = files.admit(source.path, source.name)
     try:
         path, drivers = stage.add(address, source.name)
-        dataset: Raster = stack.enter_context(open_checked(path, source, drivers, Raster))
+        with direct_reading() if isinstance(address, Path) else nullcontext():
+            dataset: Raster = stack.enter_context(open_checked(path, source, drivers, Raster))
         dataset.address, dataset.inputs = address, files
         dataset.placed = location_from_sidecars(dataset, address, files, stage)
     except GDAL_ERRORS as error:

@@ -189,6 +189,21 @@ def test_a_tiff_cut_anywhere_is_not_taken_for_a_sparse_one(painted, tmp_path, ti
             search(painted, path)
 
 
+@pytest.mark.parametrize("layout", [{"blockysize": 1}, {"tiled": True, "blockysize": 16}])
+def test_a_tiff_that_ends_with_its_index_is_read_rightly_or_refused(tmp_path, layout):
+    path = write_raster(tmp_path / "a.tif", RGB, blockxsize=16, **layout)
+    with rasterio.open(path, "r+") as dataset:
+        dataset.update_tags(TIFFTAG_ARTIST="moves the index to the end")
+    whole, refused = path.read_bytes(), 0
+    for cut in range(1, 1500, 23):
+        path.write_bytes(whole[:-cut])
+        try:
+            np.testing.assert_array_equal(pixels_of(path), RGB)
+        except (UnusableImageError, UnknownFormatError):
+            refused += 1
+    assert refused
+
+
 def test_radar_samples_are_refused_by_name(tmp_path):
     with pytest.raises(UnusableImageError, match="complex"):
         pixels_of(write_raster(tmp_path / "sar.tif", np.ones((9, 9, 1), np.complex64)))
