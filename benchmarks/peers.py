@@ -67,9 +67,11 @@ class Bench:
         """Seconds through a new server, and what ran."""
         path = self.folder / image
         with serving(self.folder, *options) as server:
-            # Starting curl would take as long as a chip does.
-            send = partial(post, server) if times == 1 else server.detect
-            taken = self.seconds(partial(send, path), times)
+            send = partial(post, server, path)
+            if times > 1:
+                # Starting curl would take as long as a chip does.
+                send = partial(server.client.post, "/detect", content=path.read_bytes())
+            taken = self.seconds(send, times)
             answer = server.detect(path)
         ran = "{backend} {precision}, {tiles} tiles".format(**answer["metadata"])
         return taken, f"{ran}, {len(answer['features']):,} objects"

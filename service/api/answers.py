@@ -9,7 +9,7 @@ from urllib.parse import quote
 import anyio
 from anyio import to_thread
 from fastapi import HTTPException
-from fastapi.responses import StreamingResponse
+from fastapi.responses import Response, StreamingResponse
 from pydantic import Field
 from starlette.types import Message, Receive, Scope, Send
 
@@ -28,6 +28,7 @@ PROBLEMS: dict[int | str, dict[str, Any]] = {
 _MAX_WARNINGS_BYTES = 3000
 # A client that reads nothing for this long is dropped.
 _MAX_SEND_SECONDS = 300
+_BYTES_A_SEND = 256 << 10
 
 
 class SearchQuery(DetectOptions):
@@ -88,7 +89,10 @@ class FileStream(StreamingResponse):
         try:
             with scope["state"]["stopwatch"].stage("write"):
                 # A failure to start can still be answered with a problem document.
-                first = await to_thread.run_sync(next, chunks, None)
+                first = await to_thread.run_sync(_gather, chunks)
+                if len(first) < _BYTES_A_SEND:
+                    await Response(first, headers=self.headers)(scope, receive, send_in_time)
+                    return
                 self.body_iterator = self._stream(first, chunks)
                 await super().__call__(scope, receive, send_in_time)
         finally:
@@ -100,7 +104,16 @@ class FileStream(StreamingResponse):
             yield from self._write()
 
     @staticmethod
-    async def _stream(chunk: bytes | None, rest: Iterator[bytes]) -> AsyncIterator[bytes]:
-        while chunk is not None:
+    async def _stream(chunk: bytes, rest: Iterator[bytes]) -> AsyncIterator[bytes]:
+        while chunk:
             yield chunk
-            chunk = await to_thread.run_sync(next, rest, None)
+            chunk = await to_thread.run_sync(_gather, rest)
+
+
+def _gather(chunks: Iterator[bytes]) -> bytes:
+    """Enough to repay the change of thread. Anything less is the end."""
+    gathered, size = [], 0
+    while size < _BYTES_A_SEND and (chunk := next(chunks, None)) is not None:
+        gathered.append(chunk)
+        size += len(chunk)
+    return b"".join(gathered)

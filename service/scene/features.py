@@ -38,8 +38,8 @@ def locate(found: Detections, view: View, crs: str) -> Features:
         lengths, widths = boxes[:, 2:4].T * (view.gsd or np.nan)
         azimuths = np.full(len(boxes), np.nan)
     else:
-        along, heading = location.measure(middles[:, 3], middles[:, 1])
-        across, cross_heading = location.measure(middles[:, 0], middles[:, 2])
+        metres, headings = location.measure(middles[:, [3, 0]], middles[:, [1, 2]])
+        (along, across), (heading, cross_heading) = metres.T, headings.T
         lengths, widths = np.maximum(along, across), np.minimum(along, across)
         azimuths = np.where(along >= across, heading, cross_heading) % 180
         if crs != PIXEL_CRS:

@@ -80,8 +80,9 @@ class Location:
         return pixels
 
     def measure(self, starts: Floats, ends: Floats) -> tuple[Floats, Floats]:
-        """Metres on the ellipsoid, and degrees from true north, between (N, 2) pixel positions."""
-        azimuth, _, metres = _ELLIPSOID.inv(*self.project(starts).T, *self.project(ends).T)
+        """Metres on the ellipsoid, and degrees from true north, between (..., 2) positions."""
+        starts, ends = np.moveaxis(self.project(np.stack([starts, ends])), -1, 1)
+        azimuth, _, metres = _ELLIPSOID.inv(*starts, *ends)
         return np.asarray(metres), np.asarray(azimuth)
 
     def pixel_size(self, width: int, height: int) -> Floats:
