@@ -39,23 +39,24 @@ class Differences(Record):
 
 
 def generated_tiles(count: int, height: int, width: int) -> Pixels:
-    """Small bright and dark rectangles on mottled ground, which a detector takes for objects."""
+    """Rectangles with a dark band, on mottled ground, which a detector takes for cars and boats."""
     rng = np.random.default_rng(0)
-    ground = rng.integers(50, 110, (count, height // 32, width // 32, 3), dtype=np.uint8)
+    ground = rng.integers(70, 85, (count, height // 32, width // 32, 3), dtype=np.uint8)
     tiles = ground.repeat(32, axis=1).repeat(32, axis=2) + rng.integers(
         0, 12, (count, height, width, 3), dtype=np.uint8
     )
     along, across = np.meshgrid(np.linspace(0, 1, 96), np.linspace(0, 1, 48))
     for tile in tiles:
         boxes = rng.uniform(
-            [0, 0, 14, 6, 0], [width, height, 60, 20, np.pi], (height * width // 4000, 5)
+            [0, 0, 18, 8, 0], [width, height, 36, 13, np.pi], (height * width // 1500, 5)
         )
         for first, second, _, last in corners(boxes):
             points = (
                 first + along[..., None] * (second - first) + across[..., None] * (last - first)
             )
             x, y = points.clip(0, [width - 1, height - 1]).astype(int).T
-            tile[y, x] = rng.integers(0, 216) + rng.integers(0, 40, 3)
+            tile[y, x] = rng.integers(120, 216) + rng.integers(0, 40, 3)
+            tile[y[22:36, 5:-5], x[22:36, 5:-5]] = 30
     return tiles
 
 

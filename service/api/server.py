@@ -15,6 +15,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from skewbox.export.backends import load_runtime
+from skewbox.export.comparison import generated_tiles
 from skewbox.model.card import model_digest
 from skewbox.model.errors import ModelError
 from skewbox.model.nms import rotated_nms
@@ -27,10 +28,14 @@ from skewbox.service.jobs.store import Store
 from skewbox.service.logs import configure_logs
 from skewbox.service.scene.batcher import Batcher
 from skewbox.service.scene.errors import OptionError
+from skewbox.service.scene.supply import reduce_pixels
+from skewbox.service.scene.tiling import Rectangle
 from skewbox.service.settings import Settings
 
 # What may follow SKEWBOX_SHUTDOWN_SECONDS, before the process leaves without tidying up.
 _SECONDS_TO_TIDY = 10
+
+_PATCH = 256
 
 _log = logging.getLogger(__name__)
 
@@ -115,6 +120,9 @@ def _warm(batcher: Batcher) -> None:
     """Spares the first request the wait for buffers and for numba's compiler."""
     side = max(batcher.runtime.card.tile_sides)
     tile = np.zeros((side, side, 3), np.uint8)
+    # Something for the second stage to refine.
+    tile[:_PATCH, :_PATCH] = generated_tiles(1, _PATCH, _PATCH)[0, :side, :side]
+    reduce_pixels(tile, Rectangle(0, 0, side, side))
     for future in [batcher.submit(tile) for _ in range(batcher.runtime.streams)]:
         future.result()
     rotated_nms(np.ones((2, 5)), np.ones(2), np.zeros(2, np.int64), max_iou=0.5)

@@ -12,6 +12,7 @@ from PIL import ExifTags, Image, JpegImagePlugin, PngImagePlugin, TiffImagePlugi
 from rasterio.env import set_gdal_config
 from rasterio.errors import NotGeoreferencedWarning
 from rasterio.io import DatasetReader
+from rasterio.session import DummySession
 from rasterio.windows import Window
 
 from skewbox.service.scene.sources.direct import check_stored, direct_reading
@@ -103,7 +104,8 @@ def open_raster(source: Source) -> Iterator[Raster]:
     """GDAL's settings are local to a thread, so read in the thread that opened."""
     files = Files(source)
     with ExitStack() as stack:
-        stack.enter_context(rasterio.Env(**_STRICT))
+        # With AWS keys in the environment, the default session would start boto3 for every file.
+        stack.enter_context(rasterio.Env(session=DummySession(), **_STRICT))
         stack.callback(files.remote.close)
         try:
             with naming_a_full_disk():

@@ -36,7 +36,7 @@ class Supply:
                 block = blocks[index]
                 pixels = self._assemble(block, streams) if block.level else next(finest)
                 if index in self._parts and index not in self._kept:
-                    self._keep(index, None if pixels is None else _reduce(pixels, block.area))
+                    self._keep(index, None if pixels is None else reduce_pixels(pixels, block.area))
                 yield pixels
 
     def _assemble(self, block: Block, streams: int) -> Pixels | None:
@@ -61,7 +61,7 @@ class Supply:
         self._kept_bytes += reduced[1].nbytes if reduced else 0
 
 
-def _reduce(pixels: Pixels, area: Rectangle) -> tuple[Rectangle, Pixels]:
+def reduce_pixels(pixels: Pixels, area: Rectangle) -> tuple[Rectangle, Pixels]:
     place = area.reduced()
     rows, columns = Rectangle(*(REDUCTION * n for n in place)).slices_in(area)
     flat = np.ascontiguousarray(pixels).reshape(area.height, -1)

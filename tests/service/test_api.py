@@ -192,7 +192,8 @@ from skewbox.model.errors import DeviceLostError
 from skewbox.service.cli import main
 sound = OnnxCpuRuntime.detect
 def detect(self, tiles):
-    if tiles.any():
+    # The model is warmed on its largest tile.
+    if tiles.shape[1] < max(self.card.tile_sides):
         raise DeviceLostError("the GPU failed")
     return sound(self, tiles)
 OnnxCpuRuntime.detect = detect

@@ -10,12 +10,13 @@ import rasterio
 from rasterio.enums import Interleaving
 from rasterio.errors import RasterioIOError
 from rasterio.io import DatasetReader
+from rasterio.session import DummySession
 from rasterio.windows import Window
 
 
 def direct_reading() -> Any:
     """For opening one local file. GDAL keeps the setting with it, and the opener cannot take it."""
-    return rasterio.Env(GTIFF_DIRECT_IO=True)
+    return rasterio.Env(session=DummySession(), GTIFF_DIRECT_IO=True)
 
 
 def stored_blocks(dataset: DatasetReader, window: Window) -> Iterator[tuple[int, str, int]]:
