@@ -59,7 +59,8 @@ def mixed_requests(folder, site):
 def post(client, arguments):
     parameters = {"min_score": 0.05} | arguments.get("params", {})
     response = client.post("/detect", **arguments | {"params": parameters})
-    return response.status_code, re.sub(rb'"seconds":[\d.]+', b"", response.content)
+    varying = rb'"seconds":[\d.]+|"request_id":"\w+"'
+    return response.status_code, re.sub(varying, b"", response.content)
 
 
 def run_client(server, requests, expected, seed, until):
