@@ -16,7 +16,7 @@ from skewbox.export.candidates import (
 )
 from skewbox.export.runtimes.base import BaseRuntime
 from skewbox.export.trial import has_passed, run_trial
-from skewbox.model.card import ModelCard, graph_files, read_card
+from skewbox.model.card import INT8_TRUNK_FILE, ModelCard, read_card
 from skewbox.model.config import Precision
 from skewbox.model.errors import BackendError
 
@@ -54,7 +54,7 @@ def load_runtime(
     if backend not in ("auto", *BACKENDS):
         raise BackendError(f"backend {backend} is not available; use auto, {', '.join(BACKENDS)}")
     card = read_card(model)
-    if not (model / graph_files("int8")[0]).is_file():
+    if not (model / INT8_TRUNK_FILE).is_file():
         card = card.model_copy(update={"int8_accuracy": None})
     names = [backend]
     if backend == "auto":

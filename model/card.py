@@ -17,6 +17,7 @@ WEIGHTS_FILE = "weights.safetensors"
 YOLO_FILE = "yolo.onnx"
 # The head without its RoIAlign, which a CPU runs in numba. Version 1 folders do not have it.
 POOLED_HEAD_FILE = "head.pooled.onnx"
+INT8_TRUNK_FILE = "trunk.int8.onnx"
 # Everything that a model folder may hold, as patterns.
 MODEL_FILES = (CARD_FILE, WEIGHTS_FILE, YOLO_FILE, "trunk.*onnx", "head.*onnx")
 BUNDLED_MODEL = Path(__file__).parent / "bundled"
@@ -109,8 +110,10 @@ class YoloCard(ModelCard):
 
 def graph_files(precision: Precision = "fp32") -> tuple[str, str]:
     """The names of the trunk's and the head's ONNX files."""
+    if precision == "int8":
+        return INT8_TRUNK_FILE, graph_files()[1]
     suffix = ".onnx" if precision == "fp32" else f".{precision}.onnx"
-    return f"trunk{suffix}", "head.onnx" if precision == "int8" else f"head{suffix}"
+    return f"trunk{suffix}", f"head{suffix}"
 
 
 def model_file(folder: Path, name: str) -> Path:
@@ -126,7 +129,7 @@ def remedy(path: Path) -> str:
     """How to get a missing or damaged file back, as the end of a message."""
     if path.name == YOLO_FILE:
         return "; import the model again"
-    if path.name == graph_files("int8")[0] and not path.exists():
+    if path.name == INT8_TRUNK_FILE and not path.exists():
         return f"; run 'skewbox export {path.parent} --precision int8 --data IMAGES'"
     return f"; run 'skewbox export {path.parent}'" if path.suffix == ".onnx" else ""
 
@@ -141,7 +144,7 @@ def model_digest(folder: Path) -> str:
     # Defaults are left out, so that a later release's new fields change nothing.
     digest = hashlib.sha256(card.model_dump_json(exclude_defaults=True).encode())
     names = [YOLO_FILE] if isinstance(card, YoloCard) else [*graph_files()]
-    for name in names + [path.name for path in folder.glob(graph_files("int8")[0])]:
+    for name in names + [path.name for path in folder.glob(INT8_TRUNK_FILE)]:
         with model_file(folder, name).open("rb") as graph:
             digest.update(hashlib.file_digest(graph, "sha256").digest())
     return digest.hexdigest()

@@ -10,7 +10,7 @@ from skewbox.export.graphs import rebuild
 from skewbox.export.int8.rewriting import Rewriter
 from skewbox.export.int8.writer import CONTRIB, Writer
 from skewbox.model.boxes import Pixels
-from skewbox.model.card import graph_files, model_file, read_card
+from skewbox.model.card import INT8_TRUNK_FILE, graph_files, model_file, read_card
 from skewbox.model.config import Selection
 from skewbox.model.files import replacing
 
@@ -25,7 +25,7 @@ def export_int8(folder: Path, tiles: Iterable[Pixels]) -> None:
     for proposals in model.graph.output[1:]:
         proposals.type.tensor_type.shape.dim[2].dim_param = "count"
     model.opset_import.append(onnx.helper.make_opsetid(CONTRIB, 1))
-    with replacing(folder / graph_files("int8")[0]) as path:
+    with replacing(folder / INT8_TRUNK_FILE) as path:
         path.write_bytes(model.SerializeToString())
 
 

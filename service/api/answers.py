@@ -16,9 +16,8 @@ from starlette.types import Message, Receive, Scope, Send
 from skewbox.service.api import problems
 from skewbox.service.scene.batcher import Batcher
 from skewbox.service.scene.errors import OptionError
-from skewbox.service.scene.formats import check_format
 from skewbox.service.scene.options import DetectOptions
-from skewbox.service.scene.pipeline import check_options
+from skewbox.service.scene.plan import check_options
 from skewbox.service.scene.sources.supervision import naming_a_full_disk
 
 PROBLEMS: dict[int | str, dict[str, Any]] = {
@@ -50,7 +49,6 @@ def choose_batcher(query: SearchQuery, batchers: Mapping[str, Batcher]) -> Batch
     if batcher is None:
         raise HTTPException(404, f"model: {query.model!r} is not served; use {', '.join(batchers)}")
     check_options(query, batcher.runtime.card)
-    check_format(query.format, query.crs)
     return batcher
 
 

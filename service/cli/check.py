@@ -25,7 +25,7 @@ def command(
     from skewbox.export.candidates import BACKENDS, GPU_BACKENDS, candidates_for, precisions_of
     from skewbox.export.gpu import gpu_identity
     from skewbox.export.trial import run_trial
-    from skewbox.model.card import graph_files, read_card
+    from skewbox.model.card import INT8_TRUNK_FILE, read_card
     from skewbox.service.settings import Settings
 
     settings = Settings.load(model=model and [model])
@@ -43,7 +43,7 @@ def command(
             continue
         for candidate in candidates:
             if candidate.precision == "int8":
-                if not (folder / graph_files("int8")[0]).exists():
+                if not (folder / INT8_TRUNK_FILE).exists():
                     continue
                 if obstacle := candidate.obstacle(card):
                     table.add_row(str(candidate), f"skipped: {obstacle}")

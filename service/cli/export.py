@@ -52,7 +52,13 @@ def command(
 
 def _export_onnx(model: str | None, output: Path | None, precision: str, data: Path | None) -> None:
     from skewbox.export.backends import parse_precision
-    from skewbox.model.card import WEIGHTS_FILE, YOLO_FILE, YoloCard, graph_files, read_card
+    from skewbox.model.card import (
+        INT8_TRUNK_FILE,
+        WEIGHTS_FILE,
+        YOLO_FILE,
+        YoloCard,
+        read_card,
+    )
     from skewbox.model.hub import find_model, is_own_folder
 
     if output is None and not is_own_folder(model):
@@ -61,7 +67,7 @@ def _export_onnx(model: str | None, output: Path | None, precision: str, data: P
     source = find_model(model)
     target, card = output or source, read_card(source)
     chosen = "fp32" if precision == "auto" else parse_precision(precision)
-    has_int8 = (source / graph_files("int8")[0]).exists()
+    has_int8 = (source / INT8_TRUNK_FILE).exists()
     if (chosen == "int8") != (data is not None) and not (has_int8 and data is None):
         raise OptionError("int8 is fitted to sample images: give both --precision int8 and --data")
     if isinstance(card, YoloCard) and chosen == "fp32":
@@ -82,7 +88,7 @@ def _export_onnx(model: str | None, output: Path | None, precision: str, data: P
     if data is not None:
         _calibrate(target, data)
     elif has_int8:
-        _drop_if_damaged(target / graph_files("int8")[0])
+        _drop_if_damaged(target / INT8_TRUNK_FILE)
     messages.print(f"Exported to {target}")
 
 
@@ -112,7 +118,7 @@ def _calibrate(folder: Path, data: Path) -> None:
 
 
 def _copy(source: Path, target: Path, weights: str) -> None:
-    from skewbox.model.card import CARD_FILE, files_of, graph_files, model_file
+    from skewbox.model.card import CARD_FILE, INT8_TRUNK_FILE, files_of, model_file
 
     own, theirs = model_file(source, weights), target / weights
     if target.resolve() == source.resolve():
@@ -120,6 +126,6 @@ def _copy(source: Path, target: Path, weights: str) -> None:
     if files_of(target) and not (theirs.exists() and filecmp.cmp(own, theirs, shallow=False)):
         raise OptionError(f"{target} already holds another model; choose another -o")
     target.mkdir(parents=True, exist_ok=True)
-    int8_trunk = [path.name for path in source.glob(graph_files("int8")[0])]
+    int8_trunk = [path.name for path in source.glob(INT8_TRUNK_FILE)]
     for name in (weights, *int8_trunk, CARD_FILE):
         shutil.copyfile(source / name, target / name)

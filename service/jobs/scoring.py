@@ -14,7 +14,6 @@ from skewbox.service.scene.options import DetectOptions
 from skewbox.service.scene.pipeline import RanOn, conclude
 from skewbox.service.scene.plan import Plan, open_plan
 from skewbox.service.scene.search import BlockResult
-from skewbox.service.scene.sources.files import Files
 from skewbox.service.scene.sources.source import Source
 from skewbox.service.scene.sources.supervision import Supervisor, supervised
 
@@ -80,12 +79,8 @@ def score(
         )
 
 
-def files_of(plan: Plan) -> Files:
-    return plan.view.scene.files
-
-
 def stamp_of(plan: Plan) -> str:
     """Of the plan and of the files as it opened them. Blocks mix only if they agree in it."""
-    versions = files_of(plan).versions
+    versions = plan.view.scene.files.versions
     parts = [plan.digest, *(versions[address] for address in sorted(versions, key=str))]
     return hashlib.sha256("\n".join(parts).encode()).hexdigest()[:32]

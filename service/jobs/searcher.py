@@ -11,7 +11,7 @@ from pathlib import Path
 
 from skewbox.model.errors import SkewboxError
 from skewbox.service.jobs.errors import PASSING
-from skewbox.service.jobs.scoring import files_of, stamp_of
+from skewbox.service.jobs.scoring import stamp_of
 from skewbox.service.jobs.task import Reply, Task
 from skewbox.service.scene.batcher import Batcher
 from skewbox.service.scene.errors import (
@@ -53,7 +53,7 @@ class _Reader:
         with ExitStack() as on_failure:
             on_failure.push(self._stack)
             results = [result.to_bytes() for result in search.blocks(task.blocks)]
-            files_of(plan).check_unchanged()
+            plan.view.scene.files.check_unchanged()
             on_failure.pop_all()
         if len(task.blocks) == len(plan.blocks):
             self._close()

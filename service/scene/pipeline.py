@@ -16,12 +16,10 @@ from skewbox.service.scene.batcher import Batcher
 from skewbox.service.scene.features import Features, locate
 from skewbox.service.scene.merging import Sightings, merge
 from skewbox.service.scene.options import DetectOptions
-from skewbox.service.scene.plan import Plan, check_options, open_plan
+from skewbox.service.scene.plan import Plan, open_plan
 from skewbox.service.scene.raster import Source
 from skewbox.service.scene.search import BlockResult, OnProgress, Search
 from skewbox.service.scene.stopwatch import Stopwatch
-
-__all__ = ["Answer", "Metadata", "check_options", "conclude", "detect"]
 
 _CROWDED_TILES_NAMED = 10
 

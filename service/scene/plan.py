@@ -32,7 +32,7 @@ _LONGEST_WITHOUT_COARSE_PASS = 512
 @dataclass(frozen=True)
 class Plan:
     card: ModelCard
-    # With the bands, stretch, threshold and system filled in. Planning by them gives this again.
+    # With the bands and stretch filled in. Planning by them gives this again.
     options: DetectOptions
     view: View
     # In the scene's pixels. None is all of it.
