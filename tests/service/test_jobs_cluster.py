@@ -40,7 +40,7 @@ def test_a_job_outlives_a_worker_and_the_scheduler(tmp_path):
     address, shared = f"tls://127.0.0.1:{port}", tmp_path / "shared"
     flags = [f"--{name[8:].lower().replace('_', '-')}={path}" for name, path in tls.items()]
     shared.mkdir()
-    image = busy_scene(shared / "a.tif", 380, 30_000, **located())
+    image = busy_scene(shared / "a.tif", 380, 150_000, **located())
     private = busy_scene(tmp_path / "private.tif", 380, 380)
     settings = {"SKEWBOX_SCHEDULER": address, "SKEWBOX_INPUT_ROOTS": str(tmp_path)}
     with serving(tmp_path, **settings, **tls) as server, ExitStack() as stack:
