@@ -36,7 +36,7 @@ def choose_precision(name: str, backend: str, card: ModelCard) -> Precision:
     if name != "auto":
         return parse_precision(name)
     faster: Precision
-    if backend == "onnxruntime" and cpu.has_vnni():
+    if backend == "onnxruntime" and cpu.int8_obstacle(card) is None:
         faster, reduced = "int8", card.int8_accuracy
     elif backend in GPU_BACKENDS and "fp16" in precisions_of(backend):
         faster, reduced = "fp16", card.fp16_accuracy

@@ -47,9 +47,7 @@ class Candidate(Record):
             return f"it runs only in {' or '.join(precisions_of(self.backend))}"
         if self.precision == "int8" and isinstance(card, YoloCard):
             return f"{card.name} is a YOLO graph, which runs only as it was exported"
-        if self.precision == "int8" and not cpu.has_vnni():
-            return "this processor has no VNNI instructions"
-        return None
+        return cpu.int8_obstacle(card) if self.precision == "int8" else None
 
     def cache_folder(self, root: Path, model: Path) -> Path:
         """An engine is good only for one GPU, one set of libraries and one model."""

@@ -11,7 +11,7 @@ from skewbox.model.config import SCORE_FLOOR, DetectorConfig, Precision, Record
 from skewbox.model.errors import ModelError
 from skewbox.model.files import replacing
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 CARD_FILE = "card.json"
 WEIGHTS_FILE = "weights.safetensors"
 YOLO_FILE = "yolo.onnx"
@@ -24,6 +24,9 @@ BUNDLED_MODEL = Path(__file__).parent / "bundled"
 
 COMMON_CLASS_SIZE = 1000
 TILE_SIDES = (256, 384, 512, 640, 768, 1024)
+# For quick networks: larger tiles, which waste less on overlap than the papers' 1024 and 200.
+# 1120 is there because scenes so often have a side of 2048 or 4096.
+ROOMY_TILE_SIDES, ROOMY_OVERLAP = (256, 384, 512, 640, 768, 896, 1024, 1120, 1280), 128
 
 TileSide = Annotated[int, Field(ge=64, multiple_of=32)]
 
@@ -63,6 +66,8 @@ class ModelCard(Record):
     # On the same data. Without its figure, a precision is used only when asked for.
     fp16_accuracy: Accuracy | None = None
     int8_accuracy: Accuracy | None = None
+    # An int8 trunk from before version 3 can overflow on other processors.
+    int8_needs_vnni: bool = True
 
     @property
     def max_iou(self) -> float:

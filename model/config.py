@@ -45,9 +45,12 @@ class Selection(Record):
     # A detection scores proposal_score ** proposal_power * class_score ** class_power.
     proposal_power: float = 0.0
     class_power: float = 1.0
+    min_class_score: float = SCORE_FLOOR
     max_iou: float = 0.1
     # The score of a box is multiplied by this when a better box of another class coincides with it.
     second_label_factor: float = 1.0
+    # It then bends to stay under this, which leaves low scores and their order as they are.
+    second_label_ceiling: float | None = None
 
 
 class DetectorConfig(Record):
@@ -128,8 +131,9 @@ PRESETS: dict[str, DetectorConfig] = {
             crowded_score=0.2,
             proposal_power=0.5,
             class_power=0.5,
+            min_class_score=0.0,
             max_iou=0.2,
-            second_label_factor=0.6,
+            second_label_ceiling=0.33,
         ),
     ),
 }

@@ -61,18 +61,21 @@ def select_detections(
     scores = (
         class_scores**selection.class_power * proposal_scores[:, None] ** selection.proposal_power
     )
-    rois, labels = np.nonzero((class_scores > SCORE_FLOOR) & (scores > SCORE_FLOOR))
+    rois, labels = np.nonzero((class_scores > selection.min_class_score) & (scores > SCORE_FLOOR))
     found = Detections(as_boxes(boxes[rois]), scores[rois, labels].astype(np.float64), labels)
     found = found[rotated_nms(found.boxes, found.scores, found.labels, max_iou=selection.max_iou)]
-    return _demote_second_labels(found, selection.second_label_factor)
+    return _demote_second_labels(found, selection)
 
 
-def _demote_second_labels(found: Detections, factor: float) -> Detections:
+def _demote_second_labels(found: Detections, selection: Selection) -> Detections:
     """A van that could be a car or a lorry is one object, so it should be counted once."""
-    if factor == 1:
+    factor, ceiling = selection.second_label_factor, selection.second_label_ceiling
+    if factor == 1 and ceiling is None:
         return found
     first = rotated_nms(found.boxes, found.scores, 0 * found.labels, max_iou=_SAME_OBJECT_IOU)
     scores = found.scores * factor
+    if ceiling is not None:
+        scores = ceiling * np.tanh(scores / ceiling)
     scores[first] = found.scores[first]
     order = np.argsort(-scores, kind="stable")
     return replace(found, scores=scores)[order[scores[order] > SCORE_FLOOR]]

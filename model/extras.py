@@ -11,7 +11,6 @@ EXTRAS = {
         "torchvision",
         "timm",
         "safetensors",
-        "onnx",
         "onnxscript",
         "cv2",
         "tensorboardX",

@@ -32,8 +32,13 @@ class Kernel:
 
     def rounded(self, input_mean: Floats) -> tuple[NDArray[np.int8], Floats, Floats]:
         """Integers, each output's step, and a bias that cancels the rounding's mean effect."""
+        reach = np.abs(self.weight).max(axis=(1, 2, 3))
+        if self.weight.shape[1] > 1:
+            # Without VNNI, the products of two neighbouring channels are summed in 16 bits.
+            pairs = self.weight[:, ::2] + self.weight[:, 1::2]
+            reach = np.maximum(reach, np.abs(pairs).max(axis=(1, 2, 3)))
         # The floor keeps the bias of a dead channel within 32 bits.
-        reach = np.maximum(np.abs(self.weight).max(axis=(1, 2, 3)), 1e-3 * np.abs(self.bias) + 1e-9)
+        reach = np.maximum(reach, 1e-3 * np.abs(self.bias) + 1e-9)
         steps = reach[:, None, None, None] / 127
         integers = np.round(self.weight / steps)
         drift = ((integers * steps - self.weight) * self.by_input(input_mean)).sum(axis=(1, 2, 3))

@@ -10,14 +10,15 @@ from skewbox.export.graphs import rebuild
 from skewbox.export.int8.rewriting import Rewriter
 from skewbox.export.int8.writer import CONTRIB, Writer
 from skewbox.model.boxes import Pixels
-from skewbox.model.card import INT8_TRUNK_FILE, graph_files, model_file, read_card
+from skewbox.model.card import INT8_TRUNK_FILE, graph_files, model_file, read_card, write_card
 from skewbox.model.config import Selection
 from skewbox.model.files import replacing
 
 
 def export_int8(folder: Path, tiles: Iterable[Pixels]) -> None:
-    """Its scales are fitted to `tiles`. It is served with the float32 head."""
-    config = read_card(folder).detector
+    """Its scales are fitted to `tiles`. It is served with the float32 head, and not yet scored."""
+    card = read_card(folder)
+    config = card.detector
     model = onnx.load_model(model_file(folder, graph_files()[0]))
     writer = Rewriter(model, config.input_scaling, tiles).rewrite()
     _decode_only_what_scores(writer, config.selection)
@@ -27,6 +28,7 @@ def export_int8(folder: Path, tiles: Iterable[Pixels]) -> None:
     model.opset_import.append(onnx.helper.make_opsetid(CONTRIB, 1))
     with replacing(folder / INT8_TRUNK_FILE) as path:
         path.write_bytes(model.SerializeToString())
+    write_card(card.model_copy(update={"int8_accuracy": None, "int8_needs_vnni": False}), folder)
 
 
 def _decode_only_what_scores(writer: Writer, selection: Selection) -> None:

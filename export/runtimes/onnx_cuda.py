@@ -16,6 +16,7 @@ _OUT_OF_MEMORY = ("Failed to allocate memory", "out of memory", "ALLOC_FAILED")
 class CudaSessions(Sessions):
     backend = "onnxruntime-cuda"
     providers = ((_PROVIDER, {"use_tf32": "0", "cudnn_conv_algo_search": "HEURISTIC"}),)
+    most_threads = 1
 
     def __init__(self) -> None:
         super().__init__()
@@ -41,8 +42,6 @@ class CudaSessions(Sessions):
 class OnnxCudaRuntime(OnnxCpuRuntime):
     sessions_type = CudaSessions
 
-    def __init__(self, folder: Path) -> None:
-        super().__init__(folder)
-        # Each run of the head uploads the pyramid, so there is only one.
-        self._rois_at_once = self.card.detector.selection.max_proposals
-        self._lone_threads = 1
+    def _rois_at_once(self) -> int:
+        """Each run of the head uploads the pyramid, so there is only one."""
+        return self.card.detector.selection.max_proposals

@@ -1,8 +1,12 @@
-"""A model's ONNX Runtime sessions on the CPU, each made when it is first needed."""
+"""A model's ONNX Runtime sessions on the CPU, each made when it is first needed.
+
+There is one stream of tiles for each core, and a lone tile borrows the idle cores.
+"""
 
 import functools
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +29,7 @@ onnxruntime.create_and_register_allocator(
 class Sessions:
     backend = "onnxruntime"
     providers: tuple[Any, ...] = ("CPUExecutionProvider",)
+    most_threads = 8
 
     def __init__(self) -> None:
         self.streams = usable_cores()
@@ -32,6 +37,20 @@ class Sessions:
         self._opening = threading.Lock()
         # Read once, so that a folder which is overwritten meanwhile cannot mix two models.
         self.read = functools.cache(Path.read_bytes)
+        self._busy: set[int] = set()
+
+    @contextmanager
+    def stream(self) -> Iterator[None]:
+        """Counts the calling thread as working on a tile."""
+        self._busy.add(threading.get_ident())
+        try:
+            yield
+        finally:
+            self._busy.discard(threading.get_ident())
+
+    def threads(self) -> int:
+        """How many the caller's tile may use just now."""
+        return min(self.streams, self.most_threads) if len(self._busy) <= 1 else 1
 
     def get(self, path: Path, threads: int = 1, **dimensions: int) -> Any:
         with self._opening:

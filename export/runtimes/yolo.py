@@ -1,7 +1,6 @@
 """An imported YOLO-OBB graph on ONNX Runtime."""
 
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -28,10 +27,11 @@ class YoloRuntime(BaseRuntime):
         self.batch_size = card.yolo.batch
         self._path = model_file(folder, YOLO_FILE)
         # A damaged graph is refused now, and not at the first request.
-        self._session_for(*card.yolo.shape or 2 * [max(card.tile_sides)])
+        sessions.get(self._path, 1)
 
     def detect(self, tiles: Pixels) -> list[TileResult]:
-        return [self._select(found) for found in self.run_graph(tiles, SCORE_FLOOR)]
+        with self._sessions.stream():
+            return [self._select(found) for found in self.run_graph(tiles, SCORE_FLOOR)]
 
     def run_graph(self, tiles: Pixels, floor: float = -1) -> list[Detections]:
         """Each tile's boxes that score above `floor`, as the graph gives them."""
@@ -40,13 +40,10 @@ class YoloRuntime(BaseRuntime):
         for first in range(0, len(tiles), self.batch_size):
             some = tiles[first : first + self.batch_size]
             images = self._images(some)
-            session = self._session_for(*images.shape[2:])
+            session = self._sessions.get(self._path, self._sessions.threads())
             (outputs,) = self._sessions.run(session, {session.get_inputs()[0].name: images})
             found += [read(output, floor) for output in outputs[: len(some)]]
         return found
-
-    def _session_for(self, height: int, width: int) -> Any:
-        return self._sessions.get(self._path, batch=self.batch_size, height=height, width=width)
 
     def _images(self, tiles: Pixels) -> Floats:
         count, height, width, _ = tiles.shape

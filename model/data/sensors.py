@@ -17,6 +17,8 @@ class Sensors(Record):
 
     colour_rate: float = 0.0
     grey_rate: float = 0.0
+    # Of turning every hue, as false colour does. Otherwise any blue rectangle is a pool.
+    hue_rate: float = 0.0
     blur_rate: float = 0.0
     # Of another tone curve, as other stretches and haze give.
     tone_rate: float = 0.0
@@ -35,6 +37,8 @@ def recolour(rng: np.random.Generator, pixels: Pixels, rates: Sensors) -> Pixels
         # A single band may be any mix of the three.
         saturation, gains, grey = 0.0, np.full(3, gains.mean()), rng.dirichlet(4 * _LUMA)
     mix = gains[:, None] * (saturation * np.eye(3) + (1 - saturation) * grey)
+    if rng.random() < rates.hue_rate:
+        mix = mix @ cv2.Rodrigues(np.full(3, rng.uniform(-math.pi, math.pi) / math.sqrt(3)))[0]
     result = cv2.transform(pixels, np.column_stack([mix, np.full(3, offset)]))
     if rng.random() < rates.blur_rate:
         result = cv2.GaussianBlur(result, (7, 7), rng.uniform(0.4, 1.4))

@@ -49,11 +49,10 @@ def command(
     """
     from skewbox.model.card import write_card
     from skewbox.model.data.labels import match_classes
-    from skewbox.model.data.layout import UNSPLIT
     from skewbox.model.data.reading import Reading
     from skewbox.model.hub import is_own_folder
     from skewbox.service.learning.charts import draw_curves
-    from skewbox.service.learning.datasets import Dataset
+    from skewbox.service.learning.datasets import SCORING_SPLITS, Dataset
     from skewbox.service.learning.evaluation import check_scorable, predict, score, with_evaluation
     from skewbox.service.learning.submission import check_names, write_task1
     from skewbox.service.learning.summary import describe_dataset, describe_split
@@ -63,7 +62,7 @@ def command(
     if curves is not None and curves.suffix.lower() != ".svg":
         raise OptionError(f"--curves needs a name that ends in .svg, unlike {curves}")
     dataset = Dataset(data, Reading(class_field=class_field, class_name=class_name))
-    chosen = dataset.find_split(split, ("val", UNSPLIT, "test"))
+    chosen = dataset.find_split(split, SCORING_SPLITS)
     is_scored = dataset.has_labels(chosen) or not task1 or as_json or curves or record
     images = dataset.read(chosen) if is_scored else dataset.read_images(chosen)
     counts = describe_split("Scoring", images) if is_scored else []

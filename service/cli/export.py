@@ -103,16 +103,13 @@ def _drop_if_damaged(int8_trunk: Path) -> None:
 
 
 def _calibrate(folder: Path, data: Path) -> None:
-    from skewbox.model.card import read_card, write_card
-    from skewbox.model.data.layout import UNSPLIT
     from skewbox.model.data.reading import Reading
     from skewbox.service.learning.calibration import calibrate
-    from skewbox.service.learning.datasets import Dataset
+    from skewbox.service.learning.datasets import TRAINING_SPLITS, Dataset
 
     messages.print("Fitting the int8 scales")
     dataset = Dataset(data, Reading())
-    calibrate(folder, dataset.read(dataset.find_split(None, ("train", "trainval", UNSPLIT))))
-    write_card(read_card(folder).model_copy(update={"int8_accuracy": None}), folder)
+    calibrate(folder, dataset.read(dataset.find_split(None, TRAINING_SPLITS)))
     command = f"skewbox eval --model {shlex.quote(str(folder))} --data DIR --precision int8"
     messages.print(f"To have it chosen by default, run: {command} --record")
 

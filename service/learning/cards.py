@@ -7,18 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from skewbox.model.card import ModelCard, read_card
+from skewbox.model.card import ROOMY_OVERLAP, ROOMY_TILE_SIDES, ModelCard, read_card
 from skewbox.model.config import PRESETS, DetectorConfig
 from skewbox.model.data.dota import class_order
 from skewbox.model.errors import DataError, TrainingError
 from skewbox.service.learning.datasets import Split
 
-# It is quick enough for larger tiles, which waste less on overlap. The papers use 1024 and 200.
-# 1120 is there because scenes so often have a side of 2048 or 4096.
-_NANO_TILING: dict[str, Any] = {
-    "tile_sides": (256, 384, 512, 640, 768, 896, 1024, 1120, 1280),
-    "tile_overlap": 128,
-}
+_NANO_TILING: dict[str, Any] = {"tile_sides": ROOMY_TILE_SIDES, "tile_overlap": ROOMY_OVERLAP}
 
 
 @dataclass(frozen=True, kw_only=True)

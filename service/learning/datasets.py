@@ -16,6 +16,9 @@ from skewbox.model.errors import DataError
 from skewbox.service.learning.formats import recognise
 from skewbox.service.learning.ground import Frame, polygons_of, read_frame
 
+# The first that a data set has is used.
+TRAINING_SPLITS, SCORING_SPLITS = ("train", "trainval", UNSPLIT), ("val", UNSPLIT, "test")
+
 
 @dataclass(frozen=True)
 class Sample:

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from skewbox.export import cpu
 from skewbox.export.onnx_export import export_onnx
 from skewbox.export.runtimes.onnx_cpu import OnnxCpuRuntime
 from skewbox.model.card import CARD_FILE, ModelCard, write_card
@@ -27,10 +26,10 @@ from skewbox.model.training.recipe import RECIPES
 from skewbox.model.training.run import OnStep, finish_run, start_run
 from skewbox.model.training.schedule import Choices, plan
 from skewbox.model.weights import save_weights
-from skewbox.service.learning.calibration import calibrate
+from skewbox.service.learning.calibration import calibrate, record
 from skewbox.service.learning.cards import ModelChoices, new_card
 from skewbox.service.learning.charts import draw_curves
-from skewbox.service.learning.datasets import Dataset, Split
+from skewbox.service.learning.datasets import SCORING_SPLITS, TRAINING_SPLITS, Dataset, Split
 from skewbox.service.learning.evaluation import (
     Evaluation,
     check_scorable,
@@ -118,20 +117,14 @@ def finish(output: Path, trained: Trained, on_scoring: OnProgress) -> Evaluation
         found = predict(runtime, validation, on_scoring)
         evaluation = score(runtime, validation, found)
         card = with_evaluation(card, evaluation)
-        if cpu.has_vnni():
-            calibrate(output, trained.training)
-            quick = OnnxCpuRuntime(output, "int8")
-            card = with_evaluation(
-                card, score(quick, validation, predict(quick, validation, on_scoring))
-            )
         write_card(card, output)
+        calibrate(output, trained.training)
+        record(output, "int8", validation, on_scoring)
         draw_predictions(validation, found, card, output / PICTURE_FILE)
         draw_curves(evaluation.rankings, output / CURVES_FILE)
         steps, scores = load_checkpoint(output)[0].steps, evaluation.scores
-        with open_curves(output) as record:
-            record(
-                steps, {"validation/mAP50": scores.map50, "validation/mAP50-95": scores.map50_95}
-            )
+        with open_curves(output) as plot:
+            plot(steps, {"validation/mAP50": scores.map50, "validation/mAP50-95": scores.map50_95})
     (output / CHECKPOINT_FILE).unlink()
     return evaluation
 
@@ -149,7 +142,7 @@ def _read(
     """Also returns the choices that give the same training data again, whatever `val` is then."""
     reading = chosen or Reading(val_share=0)
     dataset = Dataset(data, reading)
-    split = dataset.find_split(reading.split, ("train", "trainval", UNSPLIT))
+    split = dataset.find_split(reading.split, TRAINING_SPLITS)
     training, validation = dataset.read(split, as_written=chosen is None), None
     lines = describe_dataset(dataset)
     if val is not None:
@@ -157,7 +150,7 @@ def _read(
         lines += describe_dataset(dataset)
     has_own = split in ("train", UNSPLIT) and dataset.has_labels("val")
     if val is not None or reading.val_split or has_own:
-        validation = dataset.read(dataset.find_split(reading.val_split, ("val", UNSPLIT, "test")))
+        validation = dataset.read(dataset.find_split(reading.val_split, SCORING_SPLITS))
         if shared := shared_ground(training, validation):
             lines.append(
                 f"{len(shared):,} validation images, such as {shared[0].path}, overlap training "

@@ -6,10 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from skewbox.export import backends, gpu, trial
+from skewbox.export import backends, cpu, gpu, trial
 from skewbox.export.backends import choose_precision, load_runtime
 from skewbox.export.candidates import Candidate
-from skewbox.export.cpu import has_vnni
 from skewbox.model.card import BUNDLED_MODEL, Accuracy, read_card, write_card
 from skewbox.model.errors import BackendError
 from skewbox.service.scene.batcher import Batcher
@@ -62,7 +61,7 @@ def test_a_named_backend_never_falls_back(pretend_gpu, tmp_path):
 def test_without_a_gpu_auto_takes_the_cpu_without_comment(tmp_path):
     runtime = load_runtime(BUNDLED_MODEL, tmp_path)
     assert (runtime.backend, runtime.warnings) == ("onnxruntime", ())
-    assert runtime.precision == ("int8" if has_vnni() else "fp32")
+    assert runtime.precision == ("int8" if ("avx2" in cpu.features()) else "fp32")
     with pytest.raises(BackendError, match="no NVIDIA GPU"):
         load_runtime(BUNDLED_MODEL, tmp_path, "cuda")
     with pytest.raises(BackendError, match="only in fp32"):
@@ -122,7 +121,7 @@ def test_check_reports_every_backend(tmp_path):
     result = skewbox("check", SKEWBOX_DATA_DIR=str(tmp_path), COLUMNS="200")
     assert result.returncode == 0, result.stderr
     (int8,) = (line for line in result.stdout.splitlines() if "int8" in line)
-    assert ("passed" if has_vnni() else "skipped") in int8
+    assert ("passed" if ("avx2" in cpu.features()) else "skipped") in int8
     rows = {line.split()[0]: line for line in result.stdout.splitlines() if line != int8}
     assert all("skipped" in rows[backend] for backend in ("tensorrt", "cuda"))
     for backend in ("onnxruntime", "torch"):

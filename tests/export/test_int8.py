@@ -1,6 +1,7 @@
 """The int8 trunk, against the float32 one that it is made from."""
 
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,10 +13,12 @@ from skewbox.export.comparison import compare, generated_tiles
 from skewbox.export.int8.kernels import Kernel, for_packed_pixels
 from skewbox.export.int8.trunk import export_int8
 from skewbox.export.runtimes.onnx_cpu import OnnxCpuRuntime
-from skewbox.model.card import BUNDLED_MODEL, read_card, write_card
+from skewbox.model.card import BUNDLED_MODEL, CARD_FILE, read_card, write_card
 from skewbox.model.errors import BackendError
+from skewbox.service.learning.calibration import fit_and_score
 
-needs_vnni = pytest.mark.skipif(not cpu.has_vnni(), reason="needs a processor with VNNI")
+needs_avx2 = pytest.mark.skipif("avx2" not in cpu.features(), reason="needs a processor with AVX2")
+OLD, NEW = frozenset({"avx2"}), frozenset({"avx2", "avxvnni"})
 
 
 def convolve(maps, kernel):
@@ -36,7 +39,7 @@ def test_a_packed_stem_is_the_same_convolution(size):
     torch.testing.assert_close(packed.reshape(2, 16, 32, 8), convolve(tiles, stem))
 
 
-@needs_vnni
+@needs_avx2
 def test_the_papers_network_agrees_with_float32(paper_model, tmp_path):
     folder = shutil.copytree(paper_model, tmp_path / "model")
     export_int8(folder, generated_tiles(4, 256, 256))
@@ -46,7 +49,7 @@ def test_the_papers_network_agrees_with_float32(paper_model, tmp_path):
     np.testing.assert_allclose(own.scores, expected.scores[:, :, : own.scores.shape[2]], atol=0.05)
 
 
-@needs_vnni
+@needs_avx2
 def test_the_bundled_trunk_passes_the_check_and_ignores_its_batch_mates():
     runtime = OnnxCpuRuntime(BUNDLED_MODEL, "int8")
     assert compare(runtime, OnnxCpuRuntime(BUNDLED_MODEL)).fault("int8") is None
@@ -58,7 +61,7 @@ def test_the_bundled_trunk_passes_the_check_and_ignores_its_batch_mates():
         np.testing.assert_allclose(together.detections.boxes, alone.detections.boxes, atol=0.5)
 
 
-@needs_vnni
+@needs_avx2
 def test_every_proposal_that_scores_is_given_and_a_cut_is_still_flagged(tmp_path):
     folder, tiles = shutil.copytree(BUNDLED_MODEL, tmp_path / "m"), generated_tiles(1, 512, 512)
     runtime, card = OnnxCpuRuntime(folder, "int8"), read_card(folder)
@@ -73,23 +76,58 @@ def test_every_proposal_that_scores_is_given_and_a_cut_is_still_flagged(tmp_path
     assert OnnxCpuRuntime(folder, "int8").detect(tiles)[0].crowded
 
 
+@needs_avx2
+def test_one_step_fits_int8_and_records_both_scores(real_data, tmp_path):
+    folder = shutil.copytree(BUNDLED_MODEL, tmp_path / "m", ignore=shutil.ignore_patterns("*int8*"))
+    for kind, name in (("images", "P1888.png"), ("labelTxt", "P1888.txt")):
+        (tmp_path / "data" / kind).mkdir(parents=True)
+        shutil.copy(real_data / "scenes" / name, tmp_path / "data" / kind)
+    card = fit_and_score(folder, tmp_path / "data", lambda done, total: None)
+    assert (card.accuracy.images, card.int8_accuracy.images) == (1, 1)
+    assert card.int8_accuracy.map50 > card.accuracy.map50 - 5 > 70
+    assert not card.int8_needs_vnni
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_no_two_neighbouring_products_overflow_16_bits(seed):
+    weight = np.random.default_rng(seed).uniform(-1, 1, (16, 12, 3, 3))
+    integers, steps, _ = Kernel(weight, np.zeros(16), 1, (1, 1), (1,) * 4).rounded(np.zeros(12))
+    pairs = integers.astype(int).reshape(16, 6, 2, 9)
+    for sign in (1, -1):
+        assert 30_000 < 255 * (sign * pairs).clip(0).sum(axis=2).max() < 2**15
+    steps = steps[:, None, None, None]
+    assert (np.abs(integers * steps - weight) <= 0.501 * steps).all()
+
+
 @pytest.mark.parametrize(
-    ("vnni", "loss", "chosen"),
-    [(True, 0.4, "int8"), (True, 0.6, "fp32"), (True, None, "fp32"), (False, 0.0, "fp32")],
+    ("features", "needs_vnni", "loss", "chosen"),
+    [
+        (OLD, False, 0.4, "int8"),
+        (NEW, False, 0.6, "fp32"),
+        (NEW, False, None, "fp32"),
+        (NEW, True, 0.0, "int8"),
+        (OLD, True, 0.0, "fp32"),
+        (frozenset(), False, 0.0, "fp32"),
+    ],
 )
 def test_auto_takes_int8_only_where_it_is_right_and_costs_little(
-    tmp_path, monkeypatch, vnni, loss, chosen
+    tmp_path, monkeypatch, features, needs_vnni, loss, chosen
 ):
-    monkeypatch.setattr(cpu, "has_vnni", lambda: vnni)
+    monkeypatch.setattr(cpu, "features", lambda: features)
     folder, card = shutil.copytree(BUNDLED_MODEL, tmp_path / "m"), read_card(BUNDLED_MODEL)
     measured = None
     if loss is not None:
         measured = card.accuracy.model_copy(update={"map50": card.accuracy.map50 - loss})
-    write_card(card.model_copy(update={"int8_accuracy": measured}), folder)
+    changes = {"int8_accuracy": measured, "int8_needs_vnni": needs_vnni}
+    write_card(card.model_copy(update=changes), folder)
     assert load_runtime(folder, tmp_path, "onnxruntime").precision == chosen
 
 
-def test_int8_is_refused_where_it_could_overflow(tmp_path, monkeypatch):
-    monkeypatch.setattr(cpu, "has_vnni", lambda: False)
+def test_an_int8_trunk_of_version_2_is_refused_where_it_could_overflow(tmp_path, monkeypatch):
+    monkeypatch.setattr(cpu, "features", lambda: OLD)
+    folder = shutil.copytree(BUNDLED_MODEL, tmp_path / "m")
+    shutil.copy(
+        Path(__file__).parents[1] / "model/fixtures/card-version-2.json", folder / CARD_FILE
+    )
     with pytest.raises(BackendError, match="no VNNI"):
-        load_runtime(BUNDLED_MODEL, tmp_path, "onnxruntime", "int8")
+        load_runtime(folder, tmp_path, "onnxruntime", "int8")

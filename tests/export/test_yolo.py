@@ -15,10 +15,11 @@ from skewbox.export.backends import load_runtime
 from skewbox.model.card import YOLO_FILE, read_card
 from skewbox.model.errors import BackendError, ModelError, SkewboxError
 from skewbox.model.gaussian_nms import gaussian_nms
+from skewbox.model.onnx_runtime import onnxruntime
 from skewbox.service.cli import export, import_weights
 from support.painted import write_raster
 from support.processes import skewbox
-from support.yolo_graphs import yolo_file
+from support.yolo_graphs import traced_file, yolo_file
 
 SHIP, PLANE = (40, 30, 30, 10, 0.5, 0.9, 0), (90, 80, 12, 24, 2.0, 0.6, 1)
 FAINT = (20, 100, 10, 8, 0, 0.04, 0)
@@ -54,12 +55,34 @@ def test_every_layout_gives_each_tile_its_own_boxes(tmp_path, output, options):
     assert (len(blank.detections), bright.crowded) == (0, False)
 
 
+@pytest.mark.parametrize("shape", [(256, 256), (320, 512), (640, 256), (640, 640)])
+def test_a_fixed_export_answers_any_tile_as_an_export_for_that_tile_would(tmp_path, shape):
+    import_weights.command(traced_file(tmp_path / "a.onnx", (512, 384), batch=3), tmp_path / "m")
+    card = read_card(tmp_path / "m")
+    assert (card.yolo.shape, card.yolo.batch, card.tile_sides[-1]) == (None, 1, 640)
+    images = np.random.default_rng(0).random((1, 3, *shape), np.float32) ** 200
+    own, expected = (
+        onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"]).run(
+            None, {"images": images}
+        )
+        for path in (tmp_path / "m" / YOLO_FILE, traced_file(tmp_path / "b.onnx", shape))
+    )
+    np.testing.assert_allclose(own, expected, rtol=1e-6, atol=1e-7)
+
+
+def test_a_graph_that_uses_its_shape_in_an_unknown_way_is_kept_as_it_is(tmp_path):
+    source = traced_file(tmp_path / "a.onnx", (256, 256), uneven=True)
+    import_weights.command(source, tmp_path / "m")
+    assert read_card(tmp_path / "m").yolo.shape == (256, 256)
+    assert (tmp_path / "m" / YOLO_FILE).read_bytes() == source.read_bytes()
+
+
 def test_the_card_is_read_from_the_file(tmp_path):
     card = read_card(imported(tmp_path, output="nms", shape=None, cap=300))
     assert (card.name, card.classes) == ("model", ("ship", "plane"))
     assert (card.licence, card.yolo.max_detections) == ("AGPL-3.0 License", 300)
     # A tile of 256 has fewer anchors than the graph takes for its NMS.
-    assert card.tile_sides == (384, 512, 640)
+    assert card.tile_sides == (384, 512, 640, 768)
     assert card.training_data.startswith("boats.yaml")
 
 
@@ -137,6 +160,9 @@ def test_other_files_are_refused_with_the_remedy(tmp_path):
         archive.writestr("best/data.pkl", pickle.GLOBAL + b"ultralytics.nn.tasks\nOBBModel\n.")
     with pytest.raises(ModelError, match="yolo export"):
         import_weights.command(path, tmp_path / "model")
+    path.write_bytes(whole)
+    with pytest.raises(SkewboxError, match="no int8 form"):
+        import_weights.command(path, tmp_path / "model", data=tmp_path)
     assert list(tmp_path.iterdir()) == [path]
 
 
@@ -173,7 +199,7 @@ def test_only_onnx_runtime_is_tried(tmp_path, monkeypatch):
 
 def test_import_detect_and_check_need_no_extra(tmp_path):
     def plain(*arguments):
-        hide = "sys.modules.update(dict.fromkeys(['torch', 'onnx', 'timm', 'safetensors']))"
+        hide = "sys.modules.update(dict.fromkeys(['torch', 'onnxscript', 'timm', 'safetensors']))"
         code = f"import sys; {hide}; from skewbox.service.cli import main; main()"
         command = [sys.executable, "-c", code, *map(str, arguments)]
         done = subprocess.run(command, capture_output=True, text=True)

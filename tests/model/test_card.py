@@ -30,17 +30,19 @@ def test_a_card_survives_writing(tmp_path):
     assert read_card(tmp_path) == card
 
 
-def test_a_version_1_card_opens_whole_and_is_written_as_the_current_version(tmp_path):
-    old = shutil.copy(Path(__file__).parent / "fixtures/card-version-1.json", tmp_path / CARD_FILE)
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION))
+def test_an_earlier_card_opens_whole_and_is_written_as_the_current_version(tmp_path, version):
+    fixture = Path(__file__).parent / f"fixtures/card-version-{version}.json"
+    old = shutil.copy(fixture, tmp_path / CARD_FILE)
     stored, card = json.loads(old.read_text()), read_card(tmp_path)
     # A resumed run holds its card at the version that it started with.
-    write_card(card.model_copy(update={"format_version": 1}), tmp_path)
+    write_card(card.model_copy(update={"format_version": version}), tmp_path)
     written = json.loads(old.read_text())
 
     def holds(new, old):
         return all(holds(new[k], old[k]) for k in old) if isinstance(old, dict) else new == old
 
-    assert stored["format_version"] == 1
+    assert stored["format_version"] == version
     assert holds(written, stored | {"format_version": FORMAT_VERSION})
 
 

@@ -1,5 +1,6 @@
 import numpy as np
 
+from skewbox.model.card import BUNDLED_MODEL, read_card
 from skewbox.model.config import PRESETS
 from skewbox.model.detections import select_detections, select_proposals
 
@@ -17,4 +18,14 @@ def test_one_object_has_one_confident_label_and_a_ship_in_a_harbour_keeps_its_ow
     class_scores = np.array([(0.6, 0.4, 0), (0.45, 0.55, 0), (0, 0, 0.5)])
     found = select_detections(boxes, class_scores, np.ones(3), NANO)
     assert found.labels.tolist() == [0, 2, 1]
-    assert found.scores[1] > 0.5 > found.scores[2]
+    assert found.scores[1] > read_card(BUNDLED_MODEL).min_score > found.scores[2]
+
+
+def test_second_labels_keep_their_order_and_faint_ones_their_scores():
+    chances = np.array([0.49, 0.3, 0.1, 0.01])
+    boxes = np.array([(100 * i, 50, 30, 10, 0) for i in range(4)])
+    found = select_detections(boxes, np.column_stack([1 - chances, chances]), np.ones(4), NANO)
+    second = found[found.labels == 1]
+    assert second.boxes[:, 0].tolist() == [0, 100, 200, 300]
+    assert second.scores[0] < NANO.second_label_ceiling
+    assert 0.095 < second.scores[-1] < 0.1

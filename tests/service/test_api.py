@@ -10,7 +10,7 @@ import httpx
 import pytest
 import rasterio
 
-from skewbox.export.cpu import has_vnni
+from skewbox.export import cpu
 from skewbox.model.card import BUNDLED_MODEL, read_card, write_card
 from support.geometry import random_boxes
 from support.ground import PLACES
@@ -51,7 +51,7 @@ def test_health_and_description(server):
     assert server.client.get("/healthz").status_code == 200
     (model,) = server.client.get("/models").json()["models"]
     assert (model["name"], model["backend"]) == ("nano", "onnxruntime")
-    assert model["precision"] == ("int8" if has_vnni() else "fp32")
+    assert model["precision"] == ("int8" if ("avx2" in cpu.features()) else "fp32")
     parameters = server.client.get("/openapi.json").json()["paths"]["/detect"]["post"]["parameters"]
     assert {"min_score", "classes", "crs"} <= {parameter["name"] for parameter in parameters}
     assert_problem(server.client.get("/detect"), 405, "Not Allowed")

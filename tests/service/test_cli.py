@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from skewbox.export.cpu import has_vnni
+from skewbox.export import cpu
 from skewbox.model.boxes import corners
 from skewbox.model.card import BUNDLED_MODEL, files_of, read_card
 from support.geometry import feature_boxes, matched_share
@@ -74,7 +74,7 @@ def test_an_interrupted_run_resumes_into_a_model_that_serves(data, image, tmp_pa
     scored = json.loads(skewbox("eval", "--data", data, "--model", model, "--json").stdout)
     on_card = card.int8_accuracy if scored["precision"] == "int8" else card.accuracy
     assert scored.items() > on_card.model_dump().items()
-    assert (card.int8_accuracy is not None) == has_vnni()
+    assert (card.int8_accuracy is not None) == ("avx2" in cpu.features())
     assert scored["map50_voc07"] > 85
     assert 30 < scored["map50_95"] < scored["map50"]
     counts = json.loads(skewbox("detect", image, "--model", model).stdout)["metadata"]["counts"]

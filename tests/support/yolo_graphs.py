@@ -47,6 +47,52 @@ def yolo_file(
         [helper.make_tensor_value_info("output0", kind, None)],
         [numpy_helper.from_array(value, name) for name, value in constants.items()],
     )
+    return _saved(graph, path, output, shape, batch, metadata)
+
+
+def traced_file(path, shape, batch=1, uneven=False):
+    """A tiny network that has its input's shape written in, as a real export has.
+
+    Each level's boxes follow its cells' colours, and the coarsest level is flattened and restored
+    as attention does.
+    """
+    weights = np.random.default_rng(0).uniform(0, 0.3, (7, 3, 1, 1))
+    constants, nodes, cells = {"weights": weights.astype(np.float32)}, [], []
+
+    def reshape(source, target, sizes):
+        constants[f"{target}.shape"] = np.array([batch, *sizes])
+        nodes.append(helper.make_node("Reshape", [source, f"{target}.shape"], [target]))
+
+    for stride in (8, 16, 32):
+        window = {"kernel_shape": [stride] * 2, "strides": [stride] * 2}
+        nodes.append(helper.make_node("MaxPool", ["images"], [f"map{stride}"], **window))
+        source, (height, width) = f"map{stride}", np.array(shape) // stride
+        if stride == 32:
+            reshape(source, "heads", [1, 3, height * width])
+            nodes.append(helper.make_node("Softmax", ["heads"], ["attended"]))
+            reshape("attended", source := "restored", [3, height, width])
+        nodes.append(helper.make_node("Conv", [source, "weights"], [f"raw{stride}"]))
+        reshape(f"raw{stride}", f"row{stride}", [7, -1])
+        cells += [(x + 0.5, y + 0.5, stride) for y in range(height) for x in range(width)]
+    x, y, strides = np.array(cells, np.float32).T
+    constants["anchors"] = np.stack([x ** (1 + uneven), y, *[0 * x] * 5])[None]
+    constants["strides"] = np.stack([*[strides] * 4, *[0 * x + 1] * 3])
+    nodes += [
+        helper.make_node("Concat", ["row8", "row16", "row32"], ["rows"], axis=2),
+        helper.make_node("Add", ["rows", "anchors"], ["placed"]),
+        helper.make_node("Mul", ["placed", "strides"], ["output0"]),
+    ]
+    graph = helper.make_graph(
+        nodes,
+        "main_graph",
+        [helper.make_tensor_value_info("images", TensorProto.FLOAT, [batch, 3, *shape])],
+        [helper.make_tensor_value_info("output0", TensorProto.FLOAT, [batch, 7, len(x)])],
+        [numpy_helper.from_array(value, name) for name, value in constants.items()],
+    )
+    return _saved(graph, path, "anchors", shape, batch, {})
+
+
+def _saved(graph, path, output, shape, batch, metadata):
     model = helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 18)])
     usual = {
         "description": "Ultralytics YOLO11n-obb model trained on /home/someone/boats.yaml",
