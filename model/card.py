@@ -55,6 +55,8 @@ class ModelCard(Record):
     tile_overlap: int = Field(200, ge=0)
     # The finest and coarsest ground resolution, in metres a pixel, where known.
     gsd_range_m: tuple[float, float] | None = None
+    # Coarser scenes are enlarged towards this, where that was measured to find more.
+    enlarge_to_m: float | None = Field(None, gt=0)
     # The length that nine in ten of each class's objects are within, where it was measured.
     class_lengths_m: dict[str, float] = Field(default_factory=dict)
     min_score: float = Field(0.3, ge=SCORE_FLOOR, le=1)

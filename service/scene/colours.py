@@ -9,6 +9,7 @@ from rasterio.enums import ColorInterp, MaskFlags, Resampling
 from rasterio.windows import Window
 
 from skewbox.model.boxes import Flags, Pixels
+from skewbox.service.scene.enlarging import enlarge, needed_for
 from skewbox.service.scene.errors import OptionError
 from skewbox.service.scene.raster import Raster
 from skewbox.service.scene.sampling import sample
@@ -32,6 +33,9 @@ class ColourReader:
 
     def read(self, window: Window, shape: tuple[int, int]) -> Pixels:
         """The window, resampled to (rows, columns, 3)."""
+        if shape[0] > window.height and shape[1] > window.width:
+            held = needed_for(window, self._dataset.width, self._dataset.height)
+            return enlarge(self.read(held, (held.height, held.width)), held, window, shape)
         values, invalid = self._read_values(window, shape)
         if self._palette is not None:
             values = self._palette.take(values[..., 0], axis=0)

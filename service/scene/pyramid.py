@@ -15,11 +15,11 @@ from skewbox.service.scene.errors import NoRoomError
 from skewbox.service.scene.raster import Raster
 from skewbox.service.scene.scene import Scene
 from skewbox.service.scene.sources.opening import SEQUENTIAL
+from skewbox.service.scene.sources.supervision import SPARE_DISK_BYTES
 
 SIDE = 512
 # A tile is read from the file if that decodes at most this many levels' worth more than it shows.
 _DIRECT_LEVELS = 2
-_SPARE_DISK_BYTES = 256 << 20
 
 # Level, column and row.
 Place = tuple[int, int, int]
@@ -129,7 +129,7 @@ class Pyramid:
         # The last tile, even if it is black, shows that the build is complete.
         if tile.getbbox() is None and place[0] < self.levels - 1:
             return
-        if shutil.disk_usage(self.folder).free < _SPARE_DISK_BYTES:
+        if shutil.disk_usage(self.folder).free < SPARE_DISK_BYTES:
             raise NoRoomError("the disk is too full to prepare the picture; free some space")
         with replacing(self._path(place)) as partial:
             partial.write_bytes(_encode(tile))

@@ -76,15 +76,17 @@ def _scale_for(gsd: float, card: ModelCard, name: str) -> float:
     if card.gsd_range_m is None:
         return 1.0
     finest, coarsest = card.gsd_range_m
-    if finest / _TOLERANCE <= gsd <= coarsest * _TOLERANCE:
-        return 1.0
-    scale = gsd / min(max(gsd, finest), coarsest)
-    if scale > MAX_ENLARGEMENT or (scale > 1 and too_small_to_see(card, gsd) == [*card.classes]):
+    if gsd < finest / _TOLERANCE:
+        return gsd / finest
+    if gsd > coarsest * MAX_ENLARGEMENT or (
+        gsd > coarsest * _TOLERANCE and too_small_to_see(card, gsd) == [*card.classes]
+    ):
         raise OptionError(
             f"{name} is too coarse: it has {gsd:.3g} m a pixel, and {card.name} works at "
             f"{finest:g} to {coarsest:g} m; set scale to try anyway"
         )
-    return scale
+    scale = gsd / (card.enlarge_to_m or coarsest)
+    return min(scale, MAX_ENLARGEMENT) if scale > _TOLERANCE else 1.0
 
 
 def _coarseness_warning(gsd: float, unseen: list[str]) -> str:

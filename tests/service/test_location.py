@@ -162,6 +162,16 @@ def test_imagery_is_resampled_into_the_models_range(painted, tmp_path, gsd, scal
     assert matched_share(SHIPS, feature_boxes(answer), 0.75) == 1
 
 
+@pytest.mark.parametrize(("gsd", "scale"), [(0.45, 1), (0.6, 1.5), (1, 2.5), (3, 4)])
+def test_a_card_can_have_imagery_enlarged_within_its_range(tmp_path, gsd, scale):
+    runtime = PaintRuntime()
+    runtime.card = runtime.card.model_copy(update={"enlarge_to_m": 0.4})
+    with Batcher(runtime) as batcher:
+        answer = search(batcher, write_raster(tmp_path / "a.tif", PIXELS), gsd=gsd)
+    assert (answer["metadata"]["scale"], bool(answer["metadata"]["warnings"])) == (scale, gsd > 1)
+    assert matched_share(np.array(SHIPS), feature_boxes(answer), 0.85) == 1
+
+
 def test_imagery_that_is_too_coarse_is_refused_unless_scale_is_set(painted, tmp_path):
     path = placed(tmp_path, "EPSG:32631", Affine(30, 0, 500_000, 0, -30, 5_000_000))
     with pytest.raises(OptionError, match="too coarse"):

@@ -225,3 +225,18 @@ def test_an_upload_cannot_borrow_another_files_pixels_as_its_overview(tmp_path):
         assert unguarded.read(out_shape=(200, 300)).any()
     with pytest.raises(UnusableImageError, match="OVERVIEW_FILE"):
         pixels_of(path)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_an_enlarged_window_agrees_with_pillow_in_floating_point(tmp_path, seed):
+    rng = np.random.default_rng(seed)
+    pixels = rng.integers(0, 256, (61, 83, 3), dtype=np.uint8)
+    # Every second window reaches the image's edges.
+    start = seed % 2 * rng.uniform(0, 25, 2)
+    end = np.array([83, 61]) - seed % 2 * rng.uniform(0, 25, 2)
+    size = np.ceil((end - start) * rng.uniform(1.05, 4, 2)).astype(int).tolist()
+    bands = [Image.fromarray(band.astype(np.float32)) for band in np.moveaxis(pixels, 2, 0)]
+    expected = np.dstack([b.resize(size, Image.Resampling.BILINEAR, (*start, *end)) for b in bands])
+    with open_scene(Source(write_raster(tmp_path / "a.tif", pixels), "a.tif")) as scene:
+        enlarged = scene.read(*start, *(end - start), shape=size[::-1])
+    np.testing.assert_allclose(enlarged, expected, atol=1.5)

@@ -7,6 +7,9 @@ from contextvars import ContextVar
 
 from skewbox.service.scene.errors import NoRoomError
 
+# Temporary files leave this much of the disk free.
+SPARE_DISK_BYTES = 256 << 20
+
 
 class Supervisor:
     """Allows everything. A subclass may raise from any method to stop the work."""

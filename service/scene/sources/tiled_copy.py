@@ -12,13 +12,12 @@ from rasterio.windows import Window
 
 from skewbox.service.scene.errors import NoRoomError
 from skewbox.service.scene.sources.opening import SEQUENTIAL, decoded_bytes
-from skewbox.service.scene.sources.supervision import Supervisor
+from skewbox.service.scene.sources.supervision import SPARE_DISK_BYTES, Supervisor
 
 _TILE_WIDTH = 256
 _BYTES_A_STEP = 32 << 20
 # Strips can be decoded again, so their copy starts afresh at this size.
 _MOST_STRIP_BYTES = 2 << 30
-_SPARE_DISK_BYTES = 256 << 20
 
 
 class TiledCopy:
@@ -90,7 +89,7 @@ class TiledCopy:
         original, top = self._original, step * self._rows
         window = Window(0, top, original.width, min(self._rows, original.height - top))
         self._supervisor.proceed(window.width * window.height)
-        if shutil.disk_usage(self._path.parent).free < self._step_bytes + _SPARE_DISK_BYTES:
+        if shutil.disk_usage(self._path.parent).free < self._step_bytes + SPARE_DISK_BYTES:
             raise NoRoomError("the disk for temporary files is full; free some space")
         self._supervisor.reserve(self._step_bytes)
         try:
