@@ -3,7 +3,8 @@
     python benchmarks/scenes.py --tiles DOTA_FOLDER/images [--side 4096]
     python benchmarks/scenes.py scene.tif ...
 
-With --tiles, the scene is a mosaic of those images, saved in several formats. Needs Linux and curl.
+With --tiles, the scene is a mosaic of those images, saved in several formats, and also one each of
+the 16 with the fewest and the most objects. Needs Linux and curl.
 """
 
 import argparse
@@ -26,16 +27,26 @@ from support.painted import write_raster
 from support.processes import serving
 
 
-def mosaic(folder, side):
+def by_objects(folder):
+    """The images of a DOTA folder, the emptiest first."""
+    labels = folder.parent / "labelTxt"
+    return sorted(
+        sorted(folder.iterdir()),
+        key=lambda path: len((labels / f"{path.stem}.txt").read_bytes().splitlines()),
+    )
+
+
+def mosaic(folder, side, paths=None):
     """Equal square images, drawn with a fixed seed and laid edge to edge."""
-    paths = sorted(folder.iterdir())
+    paths = paths or sorted(folder.iterdir())
     count = -(-side // Image.open(paths[0]).width)
     chosen = np.resize(np.random.default_rng(0).permutation(len(paths)), (count, count))
     rows = [np.hstack([Image.open(paths[i]).convert("RGB") for i in row]) for row in chosen]
     return np.vstack(rows)[:side, :side]
 
 
-def saved_forms(pixels, folder):
+def saved_forms(tiles, side, folder):
+    pixels, ranked = mosaic(tiles, side), by_objects(tiles)
     located = dict(zip(("crs", "transform"), PLACES["utm"], strict=True))
     yield write_raster(folder / "plain.tif", pixels, **located)
     yield write_raster(folder / "deflate.tif", pixels, tiled=True, compress="deflate", **located)
@@ -43,6 +54,8 @@ def saved_forms(pixels, folder):
     for name in ("picture.jpg", "picture.png"):
         Image.fromarray(pixels).save(folder / name, quality=90, compress_level=1)
         yield folder / name
+    yield write_raster(folder / "emptiest.tif", mosaic(tiles, side, ranked[:16]), **located)
+    yield write_raster(folder / "densest.tif", mosaic(tiles, side, ranked[-16:]), **located)
 
 
 def post(server, path):
@@ -90,7 +103,7 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         folder, scenes = Path(scratch), arguments.scenes
         if arguments.tiles:
-            scenes += saved_forms(mosaic(arguments.tiles, arguments.side), folder)
+            scenes += saved_forms(arguments.tiles, arguments.side, folder)
         os.sync()
         for path in scenes:
             print(
