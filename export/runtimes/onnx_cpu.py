@@ -14,7 +14,7 @@ from skewbox.model.config import Precision
 from skewbox.model.pooling import pool_rois
 
 # RoIs are refined a few at a time, so that what is sampled for them stays in the cache.
-_SAMPLES_AT_ONCE, _ROIS_AT_ONCE = 6_300_000, 500
+_SAMPLES_AT_ONCE, _ROIS_AT_ONCE = 6_300_000, 256
 
 
 class OnnxCpuRuntime(TwoStageRuntime):

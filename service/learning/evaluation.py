@@ -111,7 +111,8 @@ def with_evaluation(card: ModelCard, evaluation: Evaluation) -> ModelCard:
     """A float32 result also sets the default threshold. Other precisions' are set beside it."""
     new, old = evaluation.accuracy, card.accuracy
     if new.precision == "fp32":
-        threshold = best_threshold(list(evaluation.rankings.values()))
+        rankings = list(evaluation.rankings.values())
+        threshold = best_threshold(rankings) if new.map50 else card.min_score
         outdated = {"fp16_accuracy": None, "int8_accuracy": None}
         return card.model_copy(update={"accuracy": new, "min_score": threshold, **outdated})
     if old is None or (old.data, old.images) != (new.data, new.images):

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from skewbox.export import cpu
-from skewbox.export.backends import load_runtime
+from skewbox.export.backends import choose_precision, load_runtime
 from skewbox.export.comparison import compare, generated_tiles
 from skewbox.export.int8.kernels import Kernel, for_packed_pixels
 from skewbox.export.int8.trunk import export_int8
@@ -121,6 +121,14 @@ def test_auto_takes_int8_only_where_it_is_right_and_costs_little(
     changes = {"int8_accuracy": measured, "int8_needs_vnni": needs_vnni}
     write_card(card.model_copy(update=changes), folder)
     assert load_runtime(folder, tmp_path, "onnxruntime").precision == chosen
+
+
+def test_auto_does_not_take_int8_on_the_word_of_a_model_that_finds_nothing(monkeypatch):
+    monkeypatch.setattr(cpu, "features", lambda: NEW)
+    card = read_card(BUNDLED_MODEL)
+    nothing = card.accuracy.model_copy(update={"map50": 0.0})
+    card = card.model_copy(update={"accuracy": nothing, "int8_accuracy": nothing})
+    assert choose_precision("auto", "onnxruntime", card) == "fp32"
 
 
 def test_an_int8_trunk_of_version_2_is_refused_where_it_could_overflow(tmp_path, monkeypatch):
