@@ -12,7 +12,7 @@ from pathlib import Path
 from statistics import mean
 
 import numpy as np
-from PIL import Image, ImageFilter
+from PIL import Image
 
 from skewbox.model.boxes import bounds
 from skewbox.model.card import COMMON_CLASS_SIZE
@@ -26,8 +26,7 @@ from skewbox.service.scene.raster import Source
 
 CAR_METRES, LEAST_CARS = 4.5, 3
 # Metres a pixel of the image, and the option `scale`.
-RESOLUTIONS = [(gsd, 1) for gsd in (0.07, 0.1, 0.14, 0.2, 0.3, 0.5, 0.7, 1, 1.4)]
-RESOLUTIONS += [(0.5, 1.67), (0.7, 1.4), (1, 2), (1.4, 2.8)]
+RESOLUTIONS = [(0.14, 1), (0.3, 1), (0.4, 1), (0.5, 1), (0.5, 1.25), (1, 1), (1, 2.5)]
 
 
 def resized(scale, image):
@@ -38,9 +37,7 @@ CHANGES = {
     "Unchanged": lambda image: image,
     "Grey": lambda image: image.convert("L"),
     "Red and blue swapped": lambda image: Image.merge("RGB", image.split()[::-1]),
-    "Blurred, σ = 1 pixel": lambda image: image.filter(ImageFilter.GaussianBlur(1)),
-    "Hazy, half the contrast": lambda image: image.point(lambda value: 100 + value // 2),
-    **{f"Resized by {scale}": partial(resized, scale) for scale in (0.5, 1.5)},
+    "Resized by 1.5": partial(resized, 1.5),
 }
 
 

@@ -133,7 +133,7 @@ PRESETS: dict[str, DetectorConfig] = {
             class_power=0.5,
             min_class_score=0.0,
             max_iou=0.2,
-            second_label_ceiling=0.33,
+            second_label_ceiling=0.3,
         ),
     ),
 }
