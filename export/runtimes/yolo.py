@@ -25,13 +25,11 @@ class YoloRuntime(BaseRuntime):
         self.card, self._graph, self._sessions = card, card.yolo, sessions
         self.backend, self.streams = sessions.backend, sessions.streams
         self.batch_size = card.yolo.batch
-        self._path = model_file(folder, YOLO_FILE)
-        # A damaged graph is refused now, and not at the first request.
-        sessions.get(self._path, 1)
+        # One thread a tile, since more would change how attention's sums round.
+        self._session = sessions.open(model_file(folder, YOLO_FILE))
 
     def detect(self, tiles: Pixels) -> list[TileResult]:
-        with self._sessions.stream():
-            return [self._select(found) for found in self.run_graph(tiles, SCORE_FLOOR)]
+        return [self._select(found) for found in self.run_graph(tiles, SCORE_FLOOR)]
 
     def run_graph(self, tiles: Pixels, floor: float = -1) -> list[Detections]:
         """Each tile's boxes that score above `floor`, as the graph gives them."""
@@ -40,8 +38,8 @@ class YoloRuntime(BaseRuntime):
         for first in range(0, len(tiles), self.batch_size):
             some = tiles[first : first + self.batch_size]
             images = self._images(some)
-            session = self._sessions.get(self._path, self._sessions.threads())
-            (outputs,) = self._sessions.run(session, {session.get_inputs()[0].name: images})
+            inputs = {self._session.get_inputs()[0].name: images}
+            (outputs,) = self._sessions.run(self._session, inputs)
             found += [read(output, floor) for output in outputs[: len(some)]]
         return found
 
