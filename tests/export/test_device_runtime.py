@@ -8,7 +8,7 @@ from torch.overrides import TorchFunctionMode
 
 from skewbox.export.comparison import compare, generated_tiles
 from skewbox.export.onnx_export import export_onnx
-from skewbox.export.runtimes.onnx_cpu import OnnxCpuRuntime, onnxruntime
+from skewbox.export.runtimes.onnx_cpu import OnnxCpuRuntime
 from skewbox.export.runtimes.pytorch import TorchRuntime
 from skewbox.model.card import BUNDLED_MODEL, graph_files
 from skewbox.model.config import Selection
@@ -16,6 +16,7 @@ from skewbox.model.detections import select_detections, select_proposals
 from skewbox.model.errors import BackendError, DeviceLostError
 from skewbox.model.network.detector import Trunk
 from skewbox.model.network.selection import rank_proposals
+from skewbox.model.onnx_runtime import onnxruntime
 from skewbox.model.weights import load_detector
 from skewbox.service.scene.batcher import Batcher
 from support.geometry import random_boxes

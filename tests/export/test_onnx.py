@@ -4,9 +4,10 @@ import numpy as np
 import onnx
 import pytest
 
-from skewbox.export.runtimes.onnx_cpu import OnnxCpuRuntime, onnxruntime
+from skewbox.export.runtimes.onnx_cpu import OnnxCpuRuntime
 from skewbox.export.runtimes.pytorch import TorchRuntime
 from skewbox.model.card import BUNDLED_MODEL, POOLED_HEAD_FILE, graph_files
+from skewbox.model.onnx_runtime import onnxruntime
 from support.geometry import matched_share, random_boxes
 from support.painted import paint
 

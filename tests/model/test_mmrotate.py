@@ -96,7 +96,7 @@ def test_an_imported_checkpoint_gives_mmrotates_detections(imported, reference, 
 def test_a_lone_tile_gives_what_it_gives_among_others(imported, tiles, monkeypatch):
     runtime, found = load_runtime(imported, imported, "onnxruntime", "fp32"), []
     for threads in (1, 3):
-        monkeypatch.setattr(runtime, "_threads", lambda count=threads: count)
+        monkeypatch.setattr(runtime._sessions, "threads", lambda count=threads: count)
         found.append(runtime.detect(tiles[:, :256, :384].copy())[0].detections)
     assert len(found[0]) > 10
     assert np.array_equal(found[0].boxes, found[1].boxes)
