@@ -11,7 +11,7 @@ from skewbox.model.config import SCORE_FLOOR, DetectorConfig, Precision, Record
 from skewbox.model.errors import ModelError
 from skewbox.model.files import replacing
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 CARD_FILE = "card.json"
 WEIGHTS_FILE = "weights.safetensors"
 YOLO_FILE = "yolo.onnx"

@@ -42,6 +42,9 @@ class Selection(Record):
     max_proposals: int = 2000
     # A tile is crowded when a cap cut a proposal that scores above this.
     crowded_score: float = 0.5
+    # Under 1, this evens out the classes' shares of a box's score. The network is surer which
+    # class an object is than people who label new scenes agree.
+    share_power: float = 1.0
     # A detection scores proposal_score ** proposal_power * class_score ** class_power.
     proposal_power: float = 0.0
     class_power: float = 1.0
@@ -65,6 +68,9 @@ class DetectorConfig(Record):
     normalised: bool = False
     # ReLU6 for ReLU. Unbounded, a few values grow a hundredfold, and int8 cannot hold the rest.
     bounded_activations: bool = False
+    # Residual blocks on the pyramid's sums, finest first. A light backbone is shallow at the fine
+    # strides, where vehicles are found.
+    residual_blocks: tuple[int, ...] = ()
 
     dual_domain: DualDomain = "none"
     dual_domain_strides: tuple[int, ...] = BACKBONE_STRIDES
@@ -104,6 +110,7 @@ PRESETS: dict[str, DetectorConfig] = {
         strides=(8, 16, 32),
         normalised=True,
         bounded_activations=True,
+        residual_blocks=(1, 1),
         dual_domain="full",
         dual_domain_strides=(32,),
         filter_grid=(8, 5),
@@ -129,11 +136,12 @@ PRESETS: dict[str, DetectorConfig] = {
             rotated_proposal_nms=True,
             max_proposals=6000,
             crowded_score=0.2,
+            share_power=0.5,
             proposal_power=0.5,
             class_power=0.5,
-            min_class_score=0.0,
+            min_class_score=0.02,
             max_iou=0.2,
-            second_label_ceiling=0.3,
+            second_label_ceiling=0.35,
         ),
     ),
 }

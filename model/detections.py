@@ -58,6 +58,8 @@ def select_detections(
     boxes: Floats, class_scores: Floats, proposal_scores: Floats, selection: Selection
 ) -> Detections:
     """Every class of every refined box that scores, after NMS within each class, best first."""
+    totals, power = class_scores.sum(axis=1, keepdims=True), selection.share_power
+    class_scores = class_scores**power * totals ** (1 - power)
     scores = (
         class_scores**selection.class_power * proposal_scores[:, None] ** selection.proposal_power
     )

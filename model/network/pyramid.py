@@ -1,6 +1,7 @@
 """The feature pyramid, and the maps that RoIs are pooled from."""
 
 from collections.abc import Sequence
+from itertools import zip_longest
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -27,6 +28,19 @@ def _add_coarser(fine: Tensor, coarse: Tensor) -> Tensor:
     return fine + F.interpolate(coarse, scale_factor=2.0, mode="nearest")
 
 
+class _Residual(nn.Module):
+    """Starts as the identity, so that it can be added to a trained network."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.first = convolution(channels, channels, 3, norm=True, relu=True)
+        self.second = convolution(channels, channels, 3, norm=True, relu=False)
+        nn.init.zeros_(self.second[-1].get_parameter("weight"))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.second(self.first(x))
+
+
 class FeaturePyramid(nn.Module):
     """Takes the backbone's four maps to one map for each of `config.strides`."""
 
@@ -40,6 +54,10 @@ class FeaturePyramid(nn.Module):
             convolution(n, width, 1, norm=norm, relu=False) for n in inputs
         )
         self.blocks = nn.ModuleList(_block(config, s) for s in BACKBONE_STRIDES[self.first :])
+        self.residuals = nn.ModuleList(
+            nn.Sequential(*(_Residual(width) for _ in range(count)))
+            for count, _ in zip_longest(config.residual_blocks, inputs, fillvalue=0)
+        )
         self.outputs = nn.ModuleList(
             convolution(width, width, 3, norm=norm, relu=norm) for _ in inputs
         )
@@ -48,8 +66,9 @@ class FeaturePyramid(nn.Module):
     def forward(self, features: Sequence[Tensor]) -> list[Tensor]:
         parts = zip(self.laterals, self.blocks, features[self.first :], strict=True)
         sums = [block(lateral(x)) for lateral, block, x in parts]
-        for i in reversed(range(len(sums) - 1)):
-            sums[i] = _add_coarser(sums[i], sums[i + 1])
+        for i in reversed(range(len(sums))):
+            merged = _add_coarser(sums[i], sums[i + 1]) if i + 1 < len(sums) else sums[i]
+            sums[i] = self.residuals[i](merged)
         levels = [output(x) for output, x in zip(self.outputs, sums, strict=True)]
         if self.has_stride_64:
             levels.append(levels[-1][:, :, ::2, ::2])

@@ -17,7 +17,7 @@ from skewbox.model.files import replacing
 from skewbox.model.training.recipe import Recipe
 
 CHECKPOINT_FILE = "checkpoint.pt"
-CHECKPOINT_VERSION = 3
+CHECKPOINT_VERSION = 4
 
 MixedPrecision = Literal["auto", "bf16", "fp16", "off"]
 

@@ -16,7 +16,7 @@ from skewbox.service.learning.evaluation import check_scorable, predict, score, 
 from skewbox.service.learning.images import PixelStore, served_size, training_images
 from skewbox.service.scene.search import OnProgress
 
-_TILES, _SIDE = 64, 512
+_TILES, _SIDE = 128, 512
 # Mostly on objects, where the network's values are largest.
 _CROPS = Augmentation(focus_rate=0.75, colour_rate=0.5, grey_rate=0.1)
 

@@ -295,3 +295,13 @@ def test_fine_tuning_keeps_known_classes_by_name():
     kept = source.box_head.classify.weight[[classes.index("ship"), -1]]
     assert torch.equal(target.box_head.classify.weight[1:], kept)
     assert torch.equal(target.box_head.first.weight, source.box_head.first.weight)
+
+
+def test_residual_blocks_can_be_added_to_a_trained_network_without_changing_it():
+    source, classes = load_detector(BUNDLED_MODEL), read_card(BUNDLED_MODEL).classes
+    deeper = source.config.model_copy(update={"residual_blocks": (2, 1, 1)})
+    target = Detector(config=deeper, class_count=len(classes))
+    copy_weights(source, classes, target, classes)
+    tiles = torch.from_numpy(np.random.default_rng(0).integers(256, size=(1, 64, 96, 3))).byte()
+    assert len(target.state_dict()) > len(source.state_dict())
+    assert torch.equal(target.eval()(tiles)[0], source(tiles)[0])
