@@ -15,6 +15,7 @@ from rasterio.io import DatasetReader
 from rasterio.session import DummySession
 from rasterio.windows import Window
 
+from skewbox.service.scene.errors import TooLargeError
 from skewbox.service.scene.sources.direct import check_stored, direct_reading
 from skewbox.service.scene.sources.files import Files
 from skewbox.service.scene.sources.opening import (
@@ -34,7 +35,7 @@ __all__ = ["GDAL_ERRORS", "Source", "exif_orientation", "open_raster", "with_ran
 _CACHE_BYTES = 192 << 20
 # About how many rows a search reads at once.
 _WINDOW_ROWS = 1024
-# GDAL ignores orientation tags. Unlike `Image.open`, these take a picture of any size.
+# GDAL ignores orientation tags. Unlike `Image.open`, all but the last take any size of picture.
 _PICTURES: dict[str, Callable[[IO[bytes]], Image.Image]] = {
     "GTiff": TiffImagePlugin.TiffImageFile,
     "JPEG": JpegImagePlugin.JpegImageFile,
@@ -161,4 +162,8 @@ def exif_orientation(dataset: Raster, source: Source) -> int:
     except (OSError, SyntaxError, ValueError):
         # Pillow declines some files that GDAL reads, such as multispectral TIFF.
         return 1
+    except Image.DecompressionBombError:
+        raise TooLargeError(
+            f"{source.name} is too large to read as {dataset.driver}; convert it to GeoTIFF"
+        ) from None
     return orientation if orientation in range(1, 9) else 1

@@ -7,7 +7,12 @@ import rasterio.shutil
 from PIL import Image, ImageOps
 
 from skewbox.service.scene import raster
-from skewbox.service.scene.errors import OptionError, UnknownFormatError, UnusableImageError
+from skewbox.service.scene.errors import (
+    OptionError,
+    TooLargeError,
+    UnknownFormatError,
+    UnusableImageError,
+)
 from skewbox.service.scene.raster import Source
 from skewbox.service.scene.scene import open_scene
 from support.geometry import feature_boxes, matched_share
@@ -91,6 +96,17 @@ def test_colour_modes_look_as_they_do_in_pillow(tmp_path, mode, name):
     Image.fromarray(RGB).convert(mode).save(tmp_path / name)
     expected = np.asarray(Image.open(tmp_path / name).convert("RGB"))
     assert np.abs(pixels_of(tmp_path / name).astype(int) - expected).mean() < 1
+
+
+def test_a_picture_too_large_for_pillow_opens_or_is_refused_by_name(tmp_path, monkeypatch):
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 100)
+    for name in ("a.jpg", "a.png", "a.tif", "a.webp"):
+        Image.fromarray(RGB).save(tmp_path / name)
+    for name in ("a.jpg", "a.png", "a.tif"):
+        with open_scene(Source(tmp_path / name, name)) as scene:
+            assert scene.width == 300
+    with pytest.raises(TooLargeError, match=r"a\.webp is too large"):
+        open_scene(Source(tmp_path / "a.webp", "a.webp")).__enter__()
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
