@@ -14,6 +14,7 @@ import cv2
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from skewbox.model.card import BUNDLED_MODEL, read_card
 from skewbox.model.data.crops import CropSampler
+from skewbox.model.data.labelled import TrainingSet
 from skewbox.model.data.reading import Reading
 from skewbox.model.training.recipe import RECIPES
 from skewbox.service.learning.datasets import SCORING_SPLITS, Dataset
@@ -60,7 +61,7 @@ def loading(folder):
         for image in training_images(sample, served_size(sample, card), card.classes, store)
     ]
     size, augmentation = card.detector.training_size, RECIPES["nano"].augmentation
-    crops = CropSampler(images, size=size, augmentation=augmentation, seed=0)
+    crops = CropSampler([TrainingSet(images)], size=size, augmentation=augmentation, seed=0)
     ready = time.perf_counter() - started
     rates = [CROPS / seconds(lambda: [crops[i] for i in range(CROPS)]) for _ in range(2)]
     return ready, *rates

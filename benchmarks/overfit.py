@@ -21,7 +21,7 @@ from skewbox.export.runtimes.onnx_cpu import OnnxCpuRuntime
 from skewbox.export.runtimes.pytorch import TorchRuntime
 from skewbox.model.card import ModelCard, write_card
 from skewbox.model.config import PRESETS
-from skewbox.model.data.crops import Crop
+from skewbox.model.data.crops import Crop, Pane
 from skewbox.model.data.reading import Reading
 from skewbox.model.network.detector import Detector
 from skewbox.model.scoring import rank_by_class
@@ -54,7 +54,8 @@ def choose_crops(data):
         clear = objects[~objects.difficult]
         if 3 <= len(clear) <= 8 and clear.boxes[:, 2].min() >= 32 and clear.labels[0] not in crops:
             with open_scene(Source(path, path.name)) as scene:
-                crops[clear.labels[0]] = Crop(scene.read(0, 0, SIDE, SIDE), objects, [path.name])
+                pane = Pane(path.name, (0, 0, SIDE, SIDE), (), 0)
+                crops[clear.labels[0]] = Crop(scene.read(0, 0, SIDE, SIDE), objects, [pane])
         if len(crops) == len(CLASSES):
             return list(crops.values())
     raise SystemExit(f"{data} needs images of each of {', '.join(CLASSES)}")
@@ -79,7 +80,7 @@ def main():
 
     crops = choose_crops(arguments.data)
     count = sum(int((~crop.objects.difficult).sum()) for crop in crops)
-    print(f"{count} objects in {', '.join(crop.sources[0] for crop in crops)}", flush=True)
+    print(f"{count} objects in {', '.join(crop.panes[0].source for crop in crops)}", flush=True)
     config = PRESETS[arguments.preset].model_copy(update={"training_size": SIDE})
     recipe = RECIPES[arguments.preset]
     rois = recipe.rois.model_copy(update={"count": 64})

@@ -20,7 +20,7 @@ from skewbox.model.card import INT8_TRUNK_FILE, ModelCard, read_card
 from skewbox.model.config import Precision
 from skewbox.model.errors import BackendError
 
-# The most mAP50 that a precision may cost, for it to be chosen unasked.
+# The most weighted mAP50 that a precision may cost, for it to be chosen unasked.
 MAX_AUTOMATIC_LOSS = {"fp16": 0.3, "int8": 0.5}
 # A model that finds next to nothing has nothing to lose, so its small loss is no evidence.
 _MAX_LOST_SHARE = 0.05
@@ -46,8 +46,9 @@ def choose_precision(name: str, backend: str, card: ModelCard) -> Precision:
         return "fp32"
     if card.accuracy is None or reduced is None:
         return "fp32"
-    allowed = min(MAX_AUTOMATIC_LOSS[faster], _MAX_LOST_SHARE * card.accuracy.map50)
-    return faster if card.accuracy.map50 - reduced.map50 < allowed else "fp32"
+    before, after = (own.weighted_map50(card.accuracy.objects) for own in (card.accuracy, reduced))
+    allowed = min(MAX_AUTOMATIC_LOSS[faster], _MAX_LOST_SHARE * before)
+    return faster if before - after < allowed else "fp32"
 
 
 def load_runtime(

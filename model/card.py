@@ -3,6 +3,7 @@
 import hashlib
 import json
 from pathlib import Path
+from statistics import fmean
 from typing import Annotated, Any, ClassVar, Literal, NoReturn, Self
 
 from pydantic import Field, ValidationError, model_validator
@@ -11,7 +12,7 @@ from skewbox.model.config import SCORE_FLOOR, DetectorConfig, Precision, Record
 from skewbox.model.errors import ModelError
 from skewbox.model.files import replacing
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 CARD_FILE = "card.json"
 WEIGHTS_FILE = "weights.safetensors"
 YOLO_FILE = "yolo.onnx"
@@ -23,12 +24,15 @@ MODEL_FILES = (CARD_FILE, WEIGHTS_FILE, YOLO_FILE, "trunk.*onnx", "head.*onnx")
 BUNDLED_MODEL = Path(__file__).parent / "bundled"
 
 COMMON_CLASS_SIZE = 1000
+# With this many validation objects a score is steady, and more should not drown the other classes.
+_STEADY_CLASS_SIZE = 500
 TILE_SIDES = (256, 384, 512, 640, 768, 1024)
 # For quick networks: larger tiles, which waste less on overlap than the papers' 1024 and 200.
 # 1120 is there because scenes so often have a side of 2048 or 4096.
 ROOMY_TILE_SIDES, ROOMY_OVERLAP = (256, 384, 512, 640, 768, 896, 1024, 1120, 1280), 128
 
 TileSide = Annotated[int, Field(ge=64, multiple_of=32)]
+Threshold = Annotated[float, Field(ge=SCORE_FLOOR, le=1)]
 
 
 class Accuracy(Record):
@@ -42,6 +46,24 @@ class Accuracy(Record):
     # Over the classes with at least `COMMON_CLASS_SIZE` training objects, if there are any.
     common_map50: float | None
     ap50: dict[str, float]
+    # How many objects each class was scored on.
+    objects: dict[str, int] = Field(default_factory=dict)
+
+    def weighted_map50(self, objects: dict[str, int]) -> float:
+        """The mean with each class weighed by its `objects`, since a rare one's score is noisy."""
+        if not objects or objects.keys() != self.ap50.keys():
+            return self.map50
+        weights = [min(objects[name], _STEADY_CLASS_SIZE) for name in self.ap50]
+        return fmean(list(self.ap50.values()), weights)
+
+
+class ClassSize(Record):
+    """What training measured of a class's length on the ground."""
+
+    # No box outside these lengths is reported.
+    length_range_m: tuple[float, float]
+    # The coarsest metres a pixel that still show its small objects. Finer imagery may be reduced.
+    reduce_to_m: float = Field(gt=0)
 
 
 class ModelCard(Record):
@@ -59,7 +81,10 @@ class ModelCard(Record):
     enlarge_to_m: float | None = Field(None, gt=0)
     # The length that nine in ten of each class's objects are within, where it was measured.
     class_lengths_m: dict[str, float] = Field(default_factory=dict)
-    min_score: float = Field(0.3, ge=SCORE_FLOOR, le=1)
+    class_sizes: dict[str, ClassSize] = Field(default_factory=dict)
+    # The default threshold, for the classes that have none of their own.
+    min_score: Threshold = 0.3
+    class_min_scores: dict[str, Threshold] = Field(default_factory=dict)
     training_data: str
     # How many objects of each class, not counting difficult ones, the model learnt from.
     training_objects: dict[str, int] = Field(default_factory=dict)
@@ -68,6 +93,8 @@ class ModelCard(Record):
     # On the same data. Without its figure, a precision is used only when asked for.
     fp16_accuracy: Accuracy | None = None
     int8_accuracy: Accuracy | None = None
+    # In fp32, on the validation splits of any further data sets.
+    other_accuracies: tuple[Accuracy, ...] = ()
     # An int8 trunk from before version 3 can overflow on other processors.
     int8_needs_vnni: bool = True
 
@@ -75,6 +102,11 @@ class ModelCard(Record):
     def max_iou(self) -> float:
         """Boxes of one class that overlap by more than this are one object."""
         return self.detector.selection.max_iou
+
+    @property
+    def min_scores(self) -> list[float]:
+        """Each class's default threshold."""
+        return [self.class_min_scores.get(name, self.min_score) for name in self.classes]
 
     @model_validator(mode="after")
     def _tiles_advance(self) -> Self:

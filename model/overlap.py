@@ -56,6 +56,14 @@ def box_iou(a: Floats, b: Floats) -> float:
 
 
 @njit(cache=True, nogil=True)
+def hull_iou(a: Floats, b: Floats) -> float:
+    """The IoU of `b` with the smallest box round `a` whose sides are parallel to its own."""
+    cos, sin = abs(math.cos(a[4] - b[4])), abs(math.sin(a[4] - b[4]))
+    sides = a[2] * cos + a[3] * sin, a[2] * sin + a[3] * cos
+    return box_iou(np.array([a[0], a[1], sides[0], sides[1], b[4]]), b)
+
+
+@njit(cache=True, nogil=True)
 def _iou_matrix(first: Floats, second: Floats) -> Floats:
     ious = np.zeros((len(first), len(second)))
     radii = np.hypot(second[:, 2], second[:, 3]) / 2

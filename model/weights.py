@@ -12,6 +12,8 @@ from skewbox.model.errors import ModelError
 from skewbox.model.files import replacing
 from skewbox.model.network.detector import Detector
 
+_ADDED_CLASS_LOG_ODDS = 4.0
+
 
 def save_weights(detector: Detector, folder: Path) -> None:
     tensors = {name: value.cpu().contiguous() for name, value in detector.state_dict().items()}
@@ -45,6 +47,9 @@ def copy_weights(
     rows = {i: known[name] for i, name in enumerate(target_classes) if name in known} | {-1: -1}
     for name in ("box_head.classify.weight", "box_head.classify.bias"):
         if (values := weights.pop(name)).shape[1:] == own[name].shape[1:]:
+            if len(rows) > len(source_classes):
+                # An added class starts as a small share of the background, so the others stay.
+                own[name][:] = values[-1] - (_ADDED_CLASS_LOG_ODDS if values.ndim == 1 else 0)
             own[name][list(rows)] = values[list(rows.values())]
     shared = {name: w for name, w in weights.items() if name in own and own[name].shape == w.shape}
     target.load_state_dict(shared, strict=False)

@@ -71,7 +71,7 @@ class YoloRuntime(BaseRuntime):
         if self._graph.output == "nms":
             # Its NMS sees only the best five times `cap` anchors, and an object takes about ten.
             return 2 * len(found) >= cap
-        return int((found.scores > min(_CROWDED_SCORE, self.card.min_score)).sum()) >= cap
+        return int((found.scores > min(_CROWDED_SCORE, *self.card.min_scores)).sum()) >= cap
 
 
 def _best_classes(output: Floats, floor: float) -> Detections:

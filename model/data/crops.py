@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import cv2
 import numpy as np
 
-from skewbox.model.boxes import Floats, Pixels, canonical
-from skewbox.model.data.labelled import LabelledImage, Objects
+from skewbox.model.boxes import Flags, Floats, Pixels, canonical
+from skewbox.model.data.labelled import LabelledImage, Objects, TrainingSet, too_short_to_label
 from skewbox.model.data.sensors import Sensors, add_clouds, recolour
 from skewbox.model.overlap import paired_intersections
 
@@ -18,6 +18,8 @@ MIN_VISIBLE_SHARE = 0.7
 MIN_LENGTH = 7.0
 # Under cloud of these opacities an object is difficult, and then gone.
 _VEILED, _HIDDEN = 0.4, 0.9
+# The share of the panes not aimed at an object that show a false alarm, where a set has any.
+_FALSE_ALARM_RATE = 0.6
 
 
 class Augmentation(Sensors):
@@ -33,71 +35,103 @@ class Augmentation(Sensors):
 
 
 @dataclass(frozen=True)
+class Pane:
+    """The part of a crop that shows one image, and what that image's labels leave out."""
+
+    source: str
+    # Left, top, right and bottom.
+    bounds: tuple[int, int, int, int]
+    unlabelled: tuple[int, ...]
+    min_length: float
+
+
+@dataclass(frozen=True)
 class Crop:
     pixels: Pixels
     objects: Objects
-    sources: list[str]
+    panes: list[Pane]
+
+    @property
+    def is_fully_labelled(self) -> bool:
+        return not any(pane.unlabelled or pane.min_length for pane in self.panes)
+
+    def unlabelled(self, boxes: Floats, class_count: int) -> Flags:
+        """(N, classes): whether each box could be an unlabelled object of each class."""
+        flags = np.zeros((len(boxes), class_count), bool)
+        x, y = boxes[:, :2].clip(0, len(self.pixels) - 1).T
+        for pane in self.panes:
+            left, top, right, bottom = pane.bounds
+            inside = np.flatnonzero((left <= x) & (x < right) & (top <= y) & (y < bottom))
+            flags[inside[:, None], list(pane.unlabelled)] = True
+            shaped = self.objects.boxes[~self.objects.upright]
+            flags[inside[too_short_to_label(boxes[inside], shaped, pane.min_length)]] = True
+        return flags
 
 
 class CropSampler:
     def __init__(
-        self, images: Sequence[LabelledImage], *, size: int, augmentation: Augmentation, seed: int
+        self, sets: Sequence[TrainingSet], *, size: int, augmentation: Augmentation, seed: int
     ) -> None:
-        self.images, self.size, self.augmentation, self.seed = images, size, augmentation, seed
-        areas = np.array([item.image.width * item.image.height for item in images], dtype=float)
-        self._image_odds = np.cumsum(areas)
-        self._focuses, self._focus_odds = _weigh_objects(images)
+        self.size, self.augmentation, self.seed = size, augmentation, seed
+        self._samplers = [_PaneSampler(own, augmentation) for own in sets]
+        self._set_odds = np.cumsum([own.weight for own in sets])
 
     def __getitem__(self, index: int) -> Crop:
         rng = np.random.default_rng([self.seed, index])
         pixels = np.empty((self.size, self.size, 3), np.uint8)
-        parts, sources = [], []
+        parts, panes = [], []
         columns, rows = self._cuts(rng), self._cuts(rng)
         for top, bottom in pairwise(rows):
             for left, right in pairwise(columns):
                 pane = np.array([right - left, bottom - top])
-                source, matrix = self._aim(rng, pane)
-                shown = _warp(source, matrix, pane)
-                objects = _move_objects(source.objects, matrix, pane)
+                sampler = self._samplers[len(self._samplers) > 1 and _draw(rng, self._set_odds)]
+                source, matrix = sampler.aim(rng, pane)
+                shown, data = _warp(source, matrix, pane), sampler.data
+                objects = _move_objects(source.objects, matrix, pane, data.round_classes)
                 if rng.random() < self.augmentation.cloud_rate:
                     shown, opacity = add_clouds(rng, shown)
                     objects = _under_cloud(objects, opacity)
                 pixels[top:bottom, left:right] = recolour(rng, shown, self.augmentation)
                 objects.boxes[:, :2] += left, top
                 parts.append(objects)
-                sources.append(source.name)
-        joined = Objects(
-            np.concatenate([part.boxes for part in parts]),
-            np.concatenate([part.labels for part in parts]),
-            np.concatenate([part.difficult for part in parts]),
-        )
-        return Crop(pixels, joined, sources)
+                shortest = data.min_length * math.hypot(*matrix[0, :2])
+                panes.append(
+                    Pane(source.name, (left, top, right, bottom), data.unlabelled, shortest)
+                )
+        return Crop(pixels, Objects.join(parts), panes)
 
     def _cuts(self, rng: np.random.Generator) -> list[int]:
         if rng.random() < self.augmentation.split_rate:
             return [0, round(self.size * rng.uniform(0.35, 0.65)), self.size]
         return [0, self.size]
 
-    def _aim(self, rng: np.random.Generator, pane: Floats) -> tuple[LabelledImage, Floats]:
+
+class _PaneSampler:
+    """Chooses what a pane shows of one set."""
+
+    def __init__(self, data: TrainingSet, augmentation: Augmentation) -> None:
+        self.data, self._augmentation, images = data, augmentation, data.images
+        self._image_odds = np.cumsum([float(own.image.width * own.image.height) for own in images])
+        self._focuses, self._focus_odds = _weigh_objects(images)
+        self._alarm_odds = np.cumsum([len(own.false_alarms) ** 0.5 for own in images])
+
+    def aim(self, rng: np.random.Generator, pane: Floats) -> tuple[LabelledImage, Floats]:
         """An image, and the 2×3 similarity that takes its coordinates to the pane's."""
-        low, high = np.log(self.augmentation.scales)
+        low, high = np.log(self.data.scales or self._augmentation.scales)
         scale = math.exp(rng.uniform(low, high, 2).mean())
-        free = rng.random() < self.augmentation.rotation_rate
+        free = rng.random() < self._augmentation.rotation_rate
         angle = rng.uniform(0, 2 * math.pi) if free else rng.integers(4) * math.pi / 2
         cos, sin, mirror = math.cos(angle), math.sin(angle), rng.choice([-1, 1])
         turn = np.array([[cos * mirror, -sin], [sin * mirror, cos]])
 
-        focused = len(self._focuses) > 0 and rng.random() < self.augmentation.focus_rate
-        if focused:
-            image_index, object_index = self._focuses[_draw(rng, self._focus_odds)]
-            source = self.images[image_index]
-            box = source.objects.boxes[object_index]
+        if focus := self._focus(rng):
+            source, box = focus
             # A large object shrinks into view, by half at most.
             scale = max(min(scale, pane.min() / box[2]), scale / 2)
             slack = np.maximum(pane - box[2] * scale, 0) / 2
             centre = box[:2] + turn.T @ rng.uniform(-slack, slack) / scale
         else:
-            source = self.images[_draw(rng, self._image_odds)]
+            source = self.data.images[_draw(rng, self._image_odds)]
             centre = rng.uniform(0, [source.image.width, source.image.height])
         extent = np.array([source.image.width, source.image.height])
         # A turned pane may hang its corners over the edge, which teaches black collars.
@@ -106,6 +140,17 @@ class CropSampler:
         centre = np.clip(centre, reach, extent - reach)
         # Whole-pixel shifts keep an unscaled crop as sharp as the tiles that are served.
         return source, np.column_stack([scale * turn, np.round(pane / 2 - scale * turn @ centre)])
+
+    def _focus(self, rng: np.random.Generator) -> tuple[LabelledImage, Floats] | None:
+        """An image and the box in it to aim at, or None for anywhere."""
+        if self._focuses and rng.random() < self._augmentation.focus_rate:
+            image_index, object_index = self._focuses[_draw(rng, self._focus_odds)]
+            source = self.data.images[image_index]
+            return source, source.objects.boxes[object_index]
+        if self._alarm_odds[-1] and rng.random() < _FALSE_ALARM_RATE:
+            source = self.data.images[_draw(rng, self._alarm_odds)]
+            return source, rng.choice(source.false_alarms)
+        return None
 
 
 def _draw(rng: np.random.Generator, cumulative_odds: Floats) -> int:
@@ -142,20 +187,24 @@ def _warp(source: LabelledImage, matrix: Floats, pane: Floats) -> Pixels:
     return np.asarray(cv2.warpAffine(window, on_centres, pane.tolist()), np.uint8)
 
 
-def _move_objects(objects: Objects, matrix: Floats, pane: Floats) -> Objects:
+def _move_objects(
+    objects: Objects, matrix: Floats, pane: Floats, round_classes: Sequence[int]
+) -> Objects:
     linear, boxes = matrix[:, :2], objects.boxes
     axes = np.column_stack([np.cos(boxes[:, 4]), np.sin(boxes[:, 4])]) @ linear.T
     centres = boxes[:, :2] @ linear.T + matrix[:, 2]
     sides = boxes[:, 2:4] * np.linalg.norm(linear[0])
     moved = canonical(np.column_stack([centres, sides, np.arctan2(axes[:, 1], axes[:, 0])]))
+    is_round = np.isin(objects.labels, round_classes)
+    moved[is_round, 4] = np.where(np.abs(moved[is_round, 4]) < math.pi / 4, 0, -math.pi / 2)
     visible = paired_intersections(moved, [*pane / 2, *pane, 0]) / sides.prod(axis=1)
     difficult = objects.difficult | (visible < MIN_VISIBLE_SHARE) | (moved[:, 2] < MIN_LENGTH)
-    return Objects(moved, objects.labels, difficult)[visible > 0.05]
+    return replace(objects, boxes=moved, difficult=difficult)[visible > 0.05]
 
 
 def _under_cloud(objects: Objects, opacity: Floats) -> Objects:
     x, y = np.clip(objects.boxes[:, :2], 0, np.array(opacity.shape[::-1]) - 1).astype(int).T
     cover = opacity[y, x]
-    veiled = Objects(objects.boxes, objects.labels, objects.difficult | (cover > _VEILED))
+    veiled = replace(objects, difficult=objects.difficult | (cover > _VEILED))
     # A large object can show round the cloud that covers its centre.
     return veiled[(cover < _HIDDEN) | (objects.boxes[:, 2] > 40)]

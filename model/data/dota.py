@@ -2,6 +2,8 @@
 
 import math
 import re
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from skewbox.model.data.labels import LabelFile, Shape, read_lines
@@ -24,15 +26,29 @@ DOTA_CLASSES = (
     "swimming-pool",
     "helicopter",
 )
-_HEADERS = ("imagesource:", "gsd:", "acquisition dates:")
+_HEADERS = ("imagesource:", "acquisition dates:")
+_UNKNOWN = ("", "null", "none", "nan", "unknown")
 
 
 def read_label_file(path: Path) -> LabelFile:
-    """Reads lines of ``x1 y1 x2 y2 x3 y3 x4 y4 class [difficult]``."""
-    lines = read_lines(path).items()
-    return LabelFile.of(
-        [_parse(place, line) for place, line in lines if not line.lower().startswith(_HEADERS)]
-    )
+    """Reads lines of ``x1 y1 x2 y2 x3 y3 x4 y4 class [difficult]``, and a ``gsd:`` line."""
+    shapes, gsd = [], None
+    for place, line in read_lines(path).items():
+        if line.lower().startswith("gsd:"):
+            gsd = _parse_gsd(place, line)
+        elif not line.lower().startswith(_HEADERS):
+            shapes.append(_parse(place, line))
+    return replace(LabelFile.of(shapes), gsd=gsd)
+
+
+def _parse_gsd(place: str, line: str) -> float | None:
+    value = line.partition(":")[2].strip().lower()
+    if value in _UNKNOWN:
+        return None
+    with suppress(ValueError):
+        if 0 <= (gsd := float(value)) < 1e5:
+            return gsd if gsd >= 1e-4 else None
+    raise DataError(f"{place}: expected metres a pixel, as in 'gsd:0.5', found {line[:120]!r}")
 
 
 def _parse(place: str, line: str) -> Shape:

@@ -6,10 +6,11 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import compress
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import shapely
+import yaml
 from numpy.typing import ArrayLike
 
 from skewbox.model.boxes import Flags, Floats, corners, enclosing_boxes
@@ -49,6 +50,8 @@ class LabelFile:
     dropped: list[Dropped] = field(default_factory=list)
     # The part of the image that was labelled. None is all of it.
     area: shapely.Geometry | None = None
+    # Metres a pixel, where the file states them.
+    gsd: float | None = None
 
     @classmethod
     def of(cls, shapes: Sequence[Shape], aspect: ArrayLike = 1.0) -> Self:
@@ -132,6 +135,14 @@ def read_text(path: Path) -> str:
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
         raise DataError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+
+
+def read_yaml(path: Path) -> Any:
+    """Every value stays text, so that classes called `no` or `007` keep their names."""
+    try:
+        return yaml.load(read_text(path), yaml.BaseLoader)
+    except yaml.YAMLError as error:
+        raise DataError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
 
 
 def read_lines(path: Path) -> dict[str, str]:

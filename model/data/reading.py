@@ -1,6 +1,22 @@
 """What a user may choose about how a data set is read."""
 
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, Field
+
 from skewbox.model.config import Record
+
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+ValShare = Annotated[float, Field(ge=0, le=0.5)]
+
+
+def _in_order(pair: tuple[float, float]) -> tuple[float, float]:
+    if pair[0] > pair[1]:
+        raise ValueError("give the smaller number first")
+    return pair
+
+
+Range = Annotated[tuple[Positive, Positive], AfterValidator(_in_order)]
 
 
 class Reading(Record):
@@ -13,3 +29,27 @@ class Reading(Record):
     # For GIS layers: the attribute that holds the class, or one class for every object.
     class_field: str | None = None
     class_name: str | None = None
+
+
+class SetOptions(Record):
+    """How one data set was labelled, and how it is trained on."""
+
+    # Its share of the crops, relative to the other sets'.
+    weight: Positive = 1.0
+    # The classes of which every object is labelled. By default, those that its labels name, or
+    # all if they name none.
+    classes: Literal["all"] | tuple[str, ...] | None = None
+    # Upright boxes say where an object is, and not its shape or heading.
+    boxes: Literal["oriented", "upright"] = "oriented"
+    # Shorter objects were not labelled.
+    min_length_px: float = Field(0.0, ge=0, allow_inf_nan=False)
+    # Classes with no heading, whose boxes stay upright when an image is turned.
+    round_classes: tuple[str, ...] = ()
+    # In place of the recipe's range of enlargement.
+    scales: Range | None = None
+    # In place of `Reading.val_share`.
+    val_share: ValShare | None = None
+    # Aims crops at what the starting model wrongly reports here.
+    mine_false_alarms: bool = False
+    # The usual length of a class, from which an image with no known resolution gets an estimate.
+    reference_lengths_m: dict[str, Positive] = Field(default_factory=dict)

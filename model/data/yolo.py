@@ -6,9 +6,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import yaml
 
-from skewbox.model.data.labels import LabelFile, Shape, Size, read_lines, read_text
+from skewbox.model.data.labels import LabelFile, Shape, Size, read_lines, read_yaml
 from skewbox.model.data.layout import IMAGE_SUFFIXES, Folder, Layout, Reader
 from skewbox.model.errors import DataError
 
@@ -18,11 +17,7 @@ _MAX_FRACTION = 3
 
 def read_settings(path: Path) -> dict[str, Any] | None:
     """None for a YAML file that describes no data set."""
-    try:
-        # Every value stays text, so that classes called `no` or `007` keep their names.
-        settings = yaml.load(read_text(path), yaml.BaseLoader)
-    except yaml.YAMLError as error:
-        raise DataError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+    settings = read_yaml(path)
     return settings if isinstance(settings, dict) and "names" in settings else None
 
 

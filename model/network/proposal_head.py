@@ -23,6 +23,11 @@ class AnchorOutputs(NamedTuple):
     logits: Tensor
     deltas: Tensor
 
+    @classmethod
+    def join(cls, levels: Sequence["AnchorOutputs"]) -> "AnchorOutputs":
+        anchors, logits, deltas = zip(*levels, strict=True)
+        return cls(torch.cat(anchors), torch.cat(logits, dim=1), torch.cat(deltas, dim=1))
+
 
 def cell_anchors(config: DetectorConfig, stride: int) -> list[tuple[float, float, float, float]]:
     """The anchors of the cell at the origin."""

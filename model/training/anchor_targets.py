@@ -7,11 +7,25 @@ from numba import njit
 
 from skewbox.model.boxes import Flags, Floats, Ints, bounds, upright_hulls
 from skewbox.model.data.labelled import Objects
-from skewbox.model.overlap import box_iou, iou_matrix
+from skewbox.model.overlap import box_iou, hull_iou, iou_matrix
 
 BACKGROUND, IGNORED = -1, -2
 
 _CANDIDATES, _POSITIVES = 12, 4
+# Upright boxes are drawn loosely, so a hull that overlaps one by this much fits it perfectly.
+_UPRIGHT_IOU = 0.85
+
+
+@njit(cache=True, nogil=True)
+def label_fit(box: Floats, label: Floats, is_upright: bool) -> float:
+    """How well a box fits a label, from 0 to 1. An upright label judges only the box's hull."""
+    return min(hull_iou(box, label) / _UPRIGHT_IOU, 1.0) if is_upright else box_iou(box, label)
+
+
+@njit(cache=True, nogil=True)
+def label_fits(boxes: Floats, labels: Floats, upright: Flags) -> Floats:
+    """`label_fit` of each box with its counterpart."""
+    return np.array([label_fit(boxes[i], labels[i], upright[i]) for i in range(len(boxes))])
 
 
 def match_by_hull(anchors: Floats, objects: Objects, tile_size: int) -> Ints:
@@ -46,6 +60,7 @@ def match_by_alignment(
     scores: Floats,
     boxes: Floats,
     difficult: Flags,
+    upright: Flags,
 ) -> tuple[Ints, Floats]:
     """Gives each object the few anchors near its centre whose proposals already fit it best.
 
@@ -75,7 +90,7 @@ def match_by_alignment(
             continue
         nearest = np.argsort(distances)[:_CANDIDATES]
         near, distances = near[nearest], distances[nearest]
-        overlaps = np.array([box_iou(proposals[anchor], box) for anchor in near])
+        overlaps = np.array([label_fit(proposals[anchor], box, upright[index]) for anchor in near])
         fits = (overlaps + 0.05) ** 2 * (scores[near] + 1e-3) ** 0.3 * np.exp(-distances)
         for rank in np.argsort(-fits)[:_POSITIVES]:
             anchor = near[rank]

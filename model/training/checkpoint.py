@@ -9,15 +9,15 @@ from typing import Any, Literal
 import torch
 
 from skewbox.model.card import ModelCard
-from skewbox.model.config import Record
-from skewbox.model.data.labelled import LabelledImage
-from skewbox.model.data.reading import Reading
+from skewbox.model.config import DetectorConfig, Record
+from skewbox.model.data.labelled import FalseAlarms, LabelledImage
+from skewbox.model.data.reading import Reading, SetOptions
 from skewbox.model.errors import TrainingError
 from skewbox.model.files import replacing
 from skewbox.model.training.recipe import Recipe
 
 CHECKPOINT_FILE = "checkpoint.pt"
-CHECKPOINT_VERSION = 4
+CHECKPOINT_VERSION = 5
 
 MixedPrecision = Literal["auto", "bf16", "fp16", "off"]
 
@@ -33,6 +33,15 @@ class Run(Record):
     mixed_precision: MixedPrecision = "auto"
     # None is version 1, which trained on every image and label just as they were stored.
     reading: Reading | None = None
+    # None is up to version 4: one set that labels every class, with its `gsd:` lines unread.
+    sets: tuple[SetOptions, ...] | None = None
+    # The starting model's classes,
+    inherited_classes: tuple[str, ...] = ()
+    # those of them that no set has an object of, and the network that teaches them.
+    kept_classes: tuple[str, ...] = ()
+    teacher: DetectorConfig | None = None
+    # For each set, if any was mined.
+    false_alarms: tuple[FalseAlarms, ...] = ()
 
 
 def data_digest(images: Sequence[LabelledImage]) -> str:

@@ -8,32 +8,42 @@ import torch.nn.functional as F
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from skewbox.model.boxes import Floats, Ints
+from skewbox.model.boxes import Flags, Floats, Ints
+from skewbox.model.data.crops import Crop
 from skewbox.model.data.labelled import Objects
 from skewbox.model.network.coders import decode_refinement, encode_refinement
 from skewbox.model.network.detector import Detector
 from skewbox.model.network.proposal_head import AnchorOutputs
 from skewbox.model.network.selection import rank_proposals
-from skewbox.model.overlap import paired_iou
+from skewbox.model.overlap import iou_matrix
 from skewbox.model.training.anchor_targets import (
     BACKGROUND,
     IGNORED,
+    label_fits,
     match_by_alignment,
     match_by_hull,
 )
+from skewbox.model.training.distillation import Predictions, Teacher
 from skewbox.model.training.recipe import Recipe
-from skewbox.model.training.roi_targets import sample_rois
+from skewbox.model.training.roi_targets import RoiTargets, sample_rois
 
 _SAMPLED_ANCHORS = 256
+# Where labels are partial, an anchor that scores over this may be on an unlabelled object,
+_DOUBTFUL_SCORE = 0.1
+# unless its proposal overlaps, by this much, an RoI that is this unlikely to be one.
+_SAME_ROI_IOU, _UNLIKELY = 0.4, 0.3
+# An anchor that a teacher scores over this is left to distillation.
+_TAUGHT_SCORE = 0.05
 
 
 class Objective:
     """Turns the detector's raw outputs for a batch into named losses."""
 
-    def __init__(self, *, detector: Detector, recipe: Recipe) -> None:
-        self.detector, self.recipe = detector, recipe
+    def __init__(self, *, detector: Detector, recipe: Recipe, teacher: Teacher | None) -> None:
+        self.detector, self.recipe, self.teacher = detector, recipe, teacher
         self.coder = detector.proposal_head.coder
         self.size = detector.config.training_size
+        self.class_count = detector.box_head.classify.out_features - 1
         self.selection = detector.config.selection.model_copy(
             update={
                 "min_proposal_score": 0.0,
@@ -44,26 +54,76 @@ class Objective:
 
     def __call__(
         self,
+        tiles: Tensor,
         table: Tensor,
         levels: Sequence[AnchorOutputs],
+        crops: Sequence[Crop],
+        rng: np.random.Generator,
+    ) -> dict[str, Tensor]:
+        outputs, truth = AnchorOutputs.join(levels), [crop.objects for crop in crops]
+        samples = [
+            sample_rois(*own, self.recipe.rois, rng)
+            for own in zip(self._proposals(levels), truth, strict=True)
+        ]
+        targets = RoiTargets.stack(samples)
+        rois = _like(targets.rois, table)
+        tile_shape = torch.tensor([self.size, self.size], device=table.device)
+        logits, deltas = self.detector.box_head(table, rois, tile_shape)
+        unlabelled = np.stack(
+            [c.unlabelled(r, self.class_count) for c, r in zip(crops, targets.rois, strict=True)]
+        )
+        losses = self._head_losses(logits, deltas, targets, unlabelled)
+
+        proposals = _host(self.coder.decode(outputs.anchors, outputs.deltas.detach()))
+        scores = _host(outputs.logits.sigmoid())
+        odds = (_host(logits.softmax(dim=-1))[..., :-1] * unlabelled).sum(axis=-1)
+        explained = (targets.labels >= 0) | ((targets.labels == BACKGROUND) & (odds < _UNLIKELY))
+        doubtful = np.stack(
+            [
+                self._doubtful_anchors(crop, proposals[i], scores[i], targets.rois[i][explained[i]])
+                for i, crop in enumerate(crops)
+            ]
+        )
+        if self.recipe.overlap_aware:
+            matches, ious = self._aligned_matches(outputs, proposals, scores, truth)
+        else:
+            matches = np.stack([match_by_hull(_host(outputs.anchors), t, self.size) for t in truth])
+        if self.teacher is not None:
+            student = Predictions(table, outputs, logits, deltas)
+            taught = self.teacher.predict(tiles, rois, tile_shape)
+            # A set that labels the kept classes as absent overrules the teacher.
+            kept = self.teacher.kept
+            open_anchors = np.stack(
+                [
+                    crop.unlabelled(boxes, self.class_count)[:, kept].any(axis=1)
+                    for crop, boxes in zip(crops, proposals, strict=True)
+                ]
+            )
+            free_rois = (targets.labels < 0) & unlabelled[..., kept].any(axis=-1)
+            losses |= self.teacher.losses(student, taught, open_anchors & (matches < 0), free_rois)
+            doubtful |= open_anchors & (_host(taught.anchors.logits.sigmoid()) > _TAUGHT_SCORE)
+        matches[doubtful & (matches == BACKGROUND)] = IGNORED
+        if self.recipe.overlap_aware:
+            return self._aligned_proposal_losses(outputs, matches, ious, truth) | losses
+        return self._sampled_proposal_losses(outputs, matches, truth, rng) | losses
+
+    def _doubtful_anchors(
+        self, crop: Crop, proposals: Floats, scores: Floats, explained: Floats
+    ) -> Flags:
+        """The first stage knows no classes, so the second says what may be an unlabelled object."""
+        doubtful = (scores > _DOUBTFUL_SCORE) & (not crop.is_fully_labelled)
+        boxes = proposals[doubtful]
+        is_explained = (iou_matrix(boxes, explained) > _SAME_ROI_IOU).any(axis=1)
+        doubtful[doubtful] = crop.unlabelled(boxes, self.class_count).any(axis=1) & ~is_explained
+        return doubtful
+
+    def _sampled_proposal_losses(
+        self,
+        outputs: AnchorOutputs,
+        matches: Ints,
         truth: Sequence[Objects],
         rng: np.random.Generator,
     ) -> dict[str, Tensor]:
-        outputs = AnchorOutputs(
-            torch.cat([level.anchors for level in levels]),
-            torch.cat([level.logits for level in levels], dim=1),
-            torch.cat([level.deltas for level in levels], dim=1),
-        )
-        if self.recipe.overlap_aware:
-            first = self._aligned_proposal_losses(outputs, truth)
-        else:
-            first = self._sampled_proposal_losses(outputs, truth, rng)
-        return first | self._head_losses(table, self._proposals(levels), truth, rng)
-
-    def _sampled_proposal_losses(
-        self, outputs: AnchorOutputs, truth: Sequence[Objects], rng: np.random.Generator
-    ) -> dict[str, Tensor]:
-        matches = np.stack([match_by_hull(_host(outputs.anchors), own, self.size) for own in truth])
         for row in matches:
             row[rng.permutation(np.flatnonzero(row >= 0))[_SAMPLED_ANCHORS // 2 :]] = IGNORED
             room = _SAMPLED_ANCHORS - np.count_nonzero(row >= 0)
@@ -79,22 +139,23 @@ class Objective:
         count = max(int(used.sum()), 1)
         return {"proposal_score": score / count, "proposal_box": box / count}
 
-    def _aligned_proposal_losses(
-        self, outputs: AnchorOutputs, truth: Sequence[Objects]
-    ) -> dict[str, Tensor]:
+    def _aligned_matches(
+        self, outputs: AnchorOutputs, proposals: Floats, scores: Floats, truth: Sequence[Objects]
+    ) -> tuple[Ints, Floats]:
         anchors = _host(outputs.anchors)
         spacings = np.sqrt(anchors[:, 2] * anchors[:, 3]) / self.detector.config.anchor_scale
-        proposals = _host(self.coder.decode(outputs.anchors, outputs.deltas.detach()))
-        scores = outputs.logits.sigmoid()
         by_row = np.argsort(anchors[:, 1], kind="stable")
         pairs = [
-            match_by_alignment(
-                anchors, by_row, spacings, own_proposals, own_scores, own.boxes, own.difficult
-            )
-            for own_proposals, own_scores, own in zip(proposals, _host(scores), truth, strict=True)
+            match_by_alignment(anchors, by_row, spacings, p, s, t.boxes, t.difficult, t.upright)
+            for p, s, t in zip(proposals, scores, truth, strict=True)
         ]
         matches, ious = (np.stack(values) for values in zip(*pairs, strict=True))
+        return matches, ious
 
+    def _aligned_proposal_losses(
+        self, outputs: AnchorOutputs, matches: Ints, ious: Floats, truth: Sequence[Objects]
+    ) -> dict[str, Tensor]:
+        scores = outputs.logits.sigmoid()
         # Quality focal loss: a proposal's score learns its own IoU.
         quality = _like(np.where(matches >= 0, 0.25 + 0.75 * ious, 0), scores)
         entropy = F.binary_cross_entropy_with_logits(outputs.logits, quality, reduction="none")
@@ -104,7 +165,7 @@ class Objective:
         box = self.coder.distance(deltas, self.coder.encode(positive_anchors, boxes), beta=0.03)
         overlap = gaussian_distance(self.coder.decode(positive_anchors, deltas), boxes)
         # The floor keeps a nearly empty batch from taking an outsized step.
-        count = max(len(boxes), 16 * len(truth))
+        count = max(int((matches >= 0).sum()), 16 * len(truth))
         return {
             "proposal_score": 2 * score / count,
             "proposal_box": (0.5 * box + overlap).sum() / count,
@@ -120,35 +181,30 @@ class Objective:
         return [boxes[scores >= 0] for boxes, scores in zip(*ranked, strict=True)]
 
     def _head_losses(
-        self,
-        table: Tensor,
-        proposals: Sequence[Floats],
-        truth: Sequence[Objects],
-        rng: np.random.Generator,
+        self, logits: Tensor, deltas: Tensor, targets: RoiTargets, unlabelled: Flags
     ) -> dict[str, Tensor]:
-        samples = [
-            sample_rois(*own, self.recipe.rois, rng) for own in zip(proposals, truth, strict=True)
-        ]
-        rois = _like(np.stack([sample.rois for sample in samples]), table)
-        tile_shape = torch.tensor([self.size, self.size], device=table.device)
-        logits, deltas = self.detector.box_head(table, rois, tile_shape)
-
-        labels = torch.from_numpy(np.stack([sample.labels for sample in samples])).to(table.device)
-        positive, used = labels >= 0, labels != IGNORED
-        boxes = _like(np.stack([sample.boxes for sample in samples]), table)[positive]
-        rois, deltas = rois[positive], deltas[positive]
-        box = F.smooth_l1_loss(deltas, encode_refinement(rois, boxes), reduction="sum")
+        labels = torch.from_numpy(targets.labels).to(logits.device)
+        positive, used, chosen = labels >= 0, labels != IGNORED, targets.labels >= 0
+        rois, boxes = _like(targets.rois[chosen], logits), _like(targets.boxes[chosen], logits)
+        deltas, upright = deltas[positive], targets.upright[chosen]
+        box = F.smooth_l1_loss(deltas, encode_refinement(rois, boxes), reduction="none").sum(-1)
         foreground, count = positive.float(), used.sum().clamp(min=1)
         if self.recipe.overlap_aware:
             refined = decode_refinement(rois, deltas)
             # The class score learns how well the refined box fits, since that box is the answer.
-            fit = (paired_iou(_host(refined), _host(boxes)) - 0.3) / 0.4
-            foreground[positive] = _like(fit.clip(0, 1), table)
-            box = 0.5 * box + 4 * gaussian_distance(refined, boxes).sum()
+            fit = (label_fits(_host(refined), _host(boxes), upright) - 0.3) / 0.4
+            foreground[positive] = _like(fit.clip(0, 1), logits)
+            box = 0.5 * box + 4 * gaussian_distance(refined, boxes)
             count = count / 2
         log_odds = logits.log_softmax(dim=-1)
         own_class = log_odds.gather(-1, labels.clamp(min=0)[..., None])[..., 0]
-        entropy = -(foreground * own_class + (1 - foreground) * log_odds[..., -1])
+        # An RoI with no label is background, or any class that its image leaves unlabelled.
+        allowed = np.pad(
+            unlabelled & ~chosen[..., None], [(0, 0), (0, 0), (0, 1)], constant_values=1
+        )
+        no_object = log_odds.masked_fill(_like(allowed, logits) == 0, -torch.inf).logsumexp(dim=-1)
+        entropy = -(foreground * own_class + (1 - foreground) * no_object)
+        box = (box * _like(~upright, box)).sum()
         return {"class": entropy[used].sum() / count, "box": box / used.sum().clamp(min=1)}
 
 
@@ -177,10 +233,13 @@ def _covariance(boxes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 def _positives(
     outputs: AnchorOutputs, matches: Ints, truth: Sequence[Objects]
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The anchor, predicted deltas and true box of every positive match."""
-    crops, anchors = (torch.from_numpy(index) for index in np.nonzero(matches >= 0))
+    """The anchor, predicted deltas and true box of every match whose label has a shape."""
+    shaped = matches >= 0
+    for flags, row, own in zip(shaped, matches, truth, strict=True):
+        flags[flags] = ~own.upright[row[flags]]
+    crops, anchors = (torch.from_numpy(index) for index in np.nonzero(shaped))
     boxes = np.concatenate(
-        [own.boxes[row[row >= 0]] for own, row in zip(truth, matches, strict=True)]
+        [own.boxes[row[flags]] for flags, row, own in zip(shaped, matches, truth, strict=True)]
     )
     return outputs.anchors[anchors], outputs.deltas[crops, anchors], _like(boxes, outputs.deltas)
 

@@ -25,6 +25,8 @@ class Recipe(Record):
     # The stem never trains, and nor do this many stages after it.
     frozen_stages: int = 1
     frozen_backbone_norms: bool = True
+    # Every norm of the network keeps its statistics.
+    frozen_norms: bool = False
 
     # Assigns anchors by how well their proposals fit, and makes scores and box losses follow IoU.
     overlap_aware: bool = False

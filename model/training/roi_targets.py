@@ -1,14 +1,16 @@
 """Which RoIs the second stage trains on, and the object that each stands for."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
-from skewbox.model.boxes import Floats, Ints, canonical
+from skewbox.model.boxes import Flags, Floats, Ints, canonical
 from skewbox.model.config import Record
 from skewbox.model.data.labelled import Objects
 from skewbox.model.overlap import iou_matrix
-from skewbox.model.training.anchor_targets import BACKGROUND, IGNORED
+from skewbox.model.training.anchor_targets import BACKGROUND, IGNORED, label_fits
 
 
 class RoiSampling(Record):
@@ -28,20 +30,30 @@ class RoiTargets:
     rois: Floats
     boxes: Floats
     labels: Ints
+    upright: Flags
+
+    @classmethod
+    def stack(cls, crops: Sequence[Self]) -> Self:
+        """Those of a batch, with a first axis for its crops."""
+        return cls(*map(np.stack, zip(*(vars(own).values() for own in crops), strict=True)))
 
 
 def sample_rois(
     proposals: Floats, objects: Objects, sampling: RoiSampling, rng: np.random.Generator
 ) -> RoiTargets:
     """Samples from `proposals`, which are ordered best first, and from the truth itself."""
-    truth = _shake(objects.boxes[~objects.difficult], sampling.jitter, rng)
+    truth = _shake(objects.boxes[~objects.difficult & ~objects.upright], sampling.jitter, rng)
     candidates = np.concatenate([proposals, truth])
     boxes, labels = candidates.copy(), np.full(len(candidates), BACKGROUND)
+    upright = np.zeros(len(candidates), bool)
     if len(objects):
         ious = iou_matrix(candidates, objects.boxes)
+        rows, columns = np.nonzero((ious > 0) & objects.upright)
+        enclosing = objects[columns]
+        ious[rows, columns] = label_fits(candidates[rows], enclosing.boxes, enclosing.upright)
         matched = ious.max(axis=1) >= sampling.positive_iou
         nearest = objects[ious.argmax(axis=1)[matched]]
-        boxes[matched] = nearest.boxes
+        boxes[matched], upright[matched] = nearest.boxes, nearest.upright
         labels[matched] = np.where(nearest.difficult, IGNORED, nearest.labels)
 
     positives: Ints = np.flatnonzero(labels >= 0)
@@ -61,6 +73,7 @@ def sample_rois(
         rois=np.pad(candidates[chosen], [(0, padding), (0, 0)], constant_values=1),
         boxes=np.pad(boxes[chosen], [(0, padding), (0, 0)], constant_values=1),
         labels=np.pad(labels[chosen], (0, padding), constant_values=IGNORED),
+        upright=np.pad(upright[chosen], (0, padding)),
     )
 
 

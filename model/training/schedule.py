@@ -11,6 +11,8 @@ _MIN_NORM_BATCH = 8
 # A few images make an epoch so short that the usual number of epochs would teach nothing.
 _MIN_STEPS, _MIN_TUNING_STEPS = 1000, 400
 _MAX_WARMUP_SHARE = 0.1
+# Distillation holds the kept classes only on imagery like the data's. This holds them elsewhere.
+_KEEPING = {"frozen_stages": 4, "frozen_norms": True, "weight_decay": 0.0}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,9 +31,18 @@ def least_batch(recipe: Recipe) -> int:
 
 
 def plan(
-    recipe: Recipe, choices: Choices, *, crops_an_epoch: float, fine_tuning: bool, processes: int
+    recipe: Recipe,
+    choices: Choices,
+    *,
+    crops_an_epoch: float,
+    fine_tuning: bool,
+    processes: int,
+    keeping: bool = False,
 ) -> tuple[Recipe, int]:
-    """The recipe to follow, and the number of steps."""
+    """The recipe to follow, and the number of steps.
+
+    `keeping` is for a starting model with classes that the data does not show.
+    """
     rate, batch_size = recipe.learning_rate, choices.batch_size
     if batch_size is None:
         batch_size = processes * max(math.ceil(recipe.batch_size / processes), least_batch(recipe))
@@ -55,6 +66,8 @@ def plan(
         "learning_rate": choices.learning_rate or rate,
         "warmup_steps": min(recipe.warmup_steps, math.ceil(_MAX_WARMUP_SHARE * steps)),
     }
+    if keeping:
+        changes |= _KEEPING
     return recipe.model_copy(update=changes), steps
 
 

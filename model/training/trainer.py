@@ -1,6 +1,7 @@
 """One training step after another. A restored trainer continues exactly as it would have."""
 
 import copy
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,11 @@ from torch import Tensor, distributed, nn
 from skewbox.model.data.crops import Crop, CropSampler
 from skewbox.model.errors import TrainingError
 from skewbox.model.network.detector import Detector
+from skewbox.model.training.batch_norm import fuse_batch_norms
 from skewbox.model.training.checkpoint import MixedPrecision
 from skewbox.model.training.depthwise import speed_up_depthwise_gradients
+from skewbox.model.training.distillation import Teacher
+from skewbox.model.training.loading import batch_indices, load_batches, loader_workers
 from skewbox.model.training.losses import Objective
 from skewbox.model.training.optimisers import build_optimisers, learning_rate
 from skewbox.model.training.processes import rank_and_count
@@ -29,6 +33,7 @@ class Trainer:
         recipe: Recipe,
         steps: int,
         mixed_precision: MixedPrecision = "auto",
+        teacher: Teacher | None = None,
     ) -> None:
         self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         self.detector = detector.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
@@ -44,19 +49,25 @@ class Trainer:
         self.averaged: Detector = copy.deepcopy(self.detector).eval()
         if self.device.type == "cpu":
             speed_up_depthwise_gradients(self.detector)
+            fuse_batch_norms(self.detector)
         self._averaging = _tensors(self.averaged), _tensors(self.detector)
         self._trained = [p for p in self.detector.parameters() if p.requires_grad]
         self._optimisers = build_optimisers(self.detector, recipe)
-        self._objective = Objective(detector=self.detector, recipe=recipe)
+        self._teacher = teacher
+        if teacher is not None:
+            teacher.detector.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self._objective = Objective(detector=self.detector, recipe=recipe, teacher=teacher)
+        self._batches: Iterator[list[Crop]] | None = None
 
     def advance(self) -> float:
         """Takes one step and returns the batch's loss."""
-        indices = range(
-            self.step * self.recipe.batch_size, (self.step + 1) * self.recipe.batch_size
-        )
+        indices = batch_indices(self.step, self.recipe.batch_size)
         rank, workers = rank_and_count()
+        if self._batches is None:
+            steps, size = range(self.step, self.steps), self.recipe.batch_size
+            self._batches = load_batches(self.crops, steps, size, loader_workers(self.device))
         rng = np.random.default_rng([self.crops.seed, self.step, 1 + rank])
-        losses = self._losses([self.crops[i] for i in indices[rank::workers]], rng)
+        losses = self._losses(next(self._batches), rng)
         loss = torch.stack(list(losses.values())).sum()
         self._scaler.scale(loss).backward()
         loss = loss.detach()
@@ -80,7 +91,7 @@ class Trainer:
         return float(loss)
 
     def _sources(self, indices: range) -> str:
-        return ", ".join(sorted({name for i in indices for name in self.crops[i].sources}))
+        return ", ".join(sorted({p.source for i in indices for p in self.crops[i].panes}))
 
     def _losses(self, batch: list[Crop], rng: np.random.Generator) -> dict[str, Tensor]:
         tiles = torch.from_numpy(np.stack([crop.pixels for crop in batch])).to(self.device)
@@ -89,7 +100,7 @@ class Trainer:
             if not all((level.deltas.sum() + level.logits.sum()).isfinite() for level in levels):
                 # No box can be matched, but every member must still share gradients.
                 return {"all": torch.stack([p.sum() for p in self._trained]).sum() * torch.nan}
-            return self._objective(table, levels, [crop.objects for crop in batch], rng)
+            return self._objective(tiles, table, levels, batch, rng)
 
     def _update(self) -> bool:
         """Whether the run can go on. A float16 gradient that overflows only skips its step."""
@@ -114,10 +125,13 @@ class Trainer:
             "averaged": self.averaged.state_dict(),
             "optimisers": [optimiser.state_dict() for optimiser in self._optimisers],
             "scaler": self._scaler.state_dict(),
+            "teacher": self._teacher and self._teacher.detector.state_dict(),
         }
 
     def restore(self, state: dict[str, Any]) -> None:
-        self.step = state["step"]
+        self.step, self._batches = state["step"], None
+        if self._teacher is not None:
+            self._teacher.detector.load_state_dict(state["teacher"])
         self.detector.load_state_dict(state["detector"])
         self.averaged.load_state_dict(state["averaged"])
         for optimiser, own in zip(self._optimisers, state["optimisers"], strict=True):
@@ -136,6 +150,8 @@ def _freeze(detector: Detector, recipe: Recipe) -> None:
         part.requires_grad_(False).eval()
     if recipe.frozen_backbone_norms:
         backbone.eval()
+    if recipe.frozen_norms:
+        detector.eval()
 
 
 def _average(tensors: list[Tensor], workers: int) -> None:

@@ -28,6 +28,7 @@ from skewbox.service.jobs.store import Store
 from skewbox.service.logs import configure_logs
 from skewbox.service.scene.batcher import Batcher
 from skewbox.service.scene.errors import OptionError
+from skewbox.service.scene.levels import REDUCTIONS
 from skewbox.service.scene.supply import reduce_pixels
 from skewbox.service.scene.tiling import Rectangle
 from skewbox.service.settings import Settings
@@ -122,7 +123,8 @@ def _warm(batcher: Batcher) -> None:
     tile = np.zeros((side, side, 3), np.uint8)
     # Something for the second stage to refine.
     tile[:_PATCH, :_PATCH] = generated_tiles(1, _PATCH, _PATCH)[0, :side, :side]
-    reduce_pixels(tile, Rectangle(0, 0, side, side))
+    for factor in REDUCTIONS:
+        reduce_pixels(tile, Rectangle(0, 0, side, side), factor)
     for future in [batcher.submit(tile) for _ in range(batcher.runtime.streams)]:
         future.result()
     rotated_nms(np.ones((2, 5)), np.ones(2), np.zeros(2, np.int64), max_iou=0.5)

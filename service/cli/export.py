@@ -109,7 +109,7 @@ def _calibrate(folder: Path, data: Path) -> None:
 
     messages.print("Fitting the int8 scales")
     dataset = Dataset(data, Reading())
-    calibrate(folder, dataset.read(dataset.find_split(None, TRAINING_SPLITS)))
+    calibrate(folder, [dataset.read(dataset.find_split(None, TRAINING_SPLITS))])
     command = f"skewbox eval --model {shlex.quote(str(folder))} --data DIR --precision int8"
     messages.print(f"To have it chosen by default, run: {command} --record")
 

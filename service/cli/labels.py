@@ -12,13 +12,11 @@ from skewbox.service.cli.shared import results
 if TYPE_CHECKING:
     from skewbox.service.learning.evaluation import Evaluation
 
-Data = Annotated[
-    Path,
-    Option(
-        help="Labelled images: DOTA, DIOR-R, HRSC2016, YOLO-OBB, COCO, or GeoTIFFs with GeoJSON "
-        "or a GeoPackage. A folder, or the one file that labels it"
-    ),
-]
+DATA_HELP = (
+    "Labelled images: DOTA, DIOR-R, HRSC2016, YOLO-OBB, COCO, or GeoTIFFs with GeoJSON or a "
+    "GeoPackage. A folder, or the one file that labels it"
+)
+Data = Annotated[Path, Option(help=DATA_HELP)]
 ClassField = Annotated[
     str | None, Option(help="For GIS labels: the attribute that holds the class. Default: found")
 ]

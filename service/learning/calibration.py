@@ -2,6 +2,9 @@
 
 import random
 import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from skewbox.export import cpu
@@ -13,7 +16,7 @@ from skewbox.model.data.crops import Augmentation, CropSampler
 from skewbox.model.data.reading import Reading
 from skewbox.service.learning.datasets import SCORING_SPLITS, TRAINING_SPLITS, Dataset, Split
 from skewbox.service.learning.evaluation import check_scorable, predict, score, with_evaluation
-from skewbox.service.learning.images import PixelStore, served_size, training_images
+from skewbox.service.learning.images import PixelStore, served_size, training_sets
 from skewbox.service.scene.search import OnProgress
 
 _TILES, _SIDE = 128, 512
@@ -25,23 +28,19 @@ def fit_and_score(folder: Path, data: Path, on_progress: OnProgress) -> ModelCar
     dataset = Dataset(data, Reading())
     scored = dataset.read(dataset.find_split(None, SCORING_SPLITS))
     check_scorable(scored, read_card(folder).classes)
-    calibrate(folder, dataset.read(dataset.find_split(None, TRAINING_SPLITS + SCORING_SPLITS)))
+    calibrate(folder, [dataset.read(dataset.find_split(None, TRAINING_SPLITS + SCORING_SPLITS))])
     record(folder, "fp32", scored, on_progress)
     record(folder, "int8", scored, on_progress)
     return read_card(folder)
 
 
-def calibrate(folder: Path, split: Split) -> None:
-    card = read_card(folder)
-    samples = random.Random(0).sample(list(split), min(_TILES, len(split.samples)))
+def calibrate(folder: Path, splits: Sequence[Split]) -> None:
+    card, rng = read_card(folder), random.Random(0)
+    drawn = [replace(s, samples=rng.sample(s.samples, min(_TILES, len(s.samples)))) for s in splits]
     with tempfile.TemporaryDirectory() as scratch:
-        store = PixelStore(Path(scratch))
-        images = [
-            image
-            for sample in samples
-            for image in training_images(sample, served_size(sample, card), card.classes, store)
-        ]
-        crops = CropSampler(images, size=_SIDE, augmentation=_CROPS, seed=0)
+        store = PixelStore(Path(scratch), free_bytes=3 << 30)
+        sets = training_sets(drawn, card, partial(served_size, card=card), store)
+        crops = CropSampler(sets, size=_SIDE, augmentation=_CROPS, seed=0)
         export_int8(folder, (crops[index].pixels for index in range(_TILES)))
 
 

@@ -3,19 +3,21 @@
 import functools
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 from shapely import Geometry
 
-from skewbox.model.data.labels import Dropped, LabelFile, class_key
+from skewbox.model.data.labels import Dropped, LabelFile, class_key, match_classes, read_yaml
 from skewbox.model.data.layout import UNSPLIT
-from skewbox.model.data.reading import Reading
+from skewbox.model.data.reading import Reading, SetOptions
 from skewbox.model.errors import DataError
 from skewbox.service.learning.formats import recognise
 from skewbox.service.learning.ground import Frame, polygons_of, read_frame
+from skewbox.service.learning.yaml_files import validated
 
+OPTIONS_FILE = "skewbox.yaml"
 # The first that a data set has is used.
 TRAINING_SPLITS, SCORING_SPLITS = ("train", "trainval", UNSPLIT), ("val", UNSPLIT, "test")
 
@@ -25,6 +27,11 @@ class Sample:
     path: Path
     frame: Frame
     labels: LabelFile
+
+    @property
+    def stated_gsd(self) -> float | None:
+        """Metres a pixel by the labels, for an image that has no location to say."""
+        return self.frame.gsd if self.frame.footprint is None else None
 
     @property
     def area(self) -> Geometry:
@@ -38,24 +45,38 @@ class Split:
     name: str
     samples: list[Sample]
     dropped: list[Dropped] = field(default_factory=list)
+    options: SetOptions = field(default_factory=SetOptions)
 
     def __iter__(self) -> Iterator[Sample]:
         return iter(self.samples)
 
     def counts(self) -> Counter[str]:
-        """Of the objects that are not difficult, under each class's commonest spelling."""
-        written = Counter(name for sample in self for name in sample.labels.clear_names)
-        spellings: dict[str, str] = {}
-        counts: Counter[str] = Counter()
-        for name, count in written.most_common():
-            counts[spellings.setdefault(class_key(name), name)] += count
-        return counts
+        return class_counts([self])
+
+    def labels_class(self, name: str) -> bool:
+        """Whether every object of a class is labelled, so that everything else is not one."""
+        stated = self.options.classes
+        return stated == "all" or bool(match_classes([name], stated or ()))
+
+
+def class_counts(splits: Sequence[Split]) -> Counter[str]:
+    """The objects that are not difficult, under each class's commonest spelling."""
+    written = Counter(name for own in splits for item in own for name in item.labels.clear_names)
+    spellings: dict[str, str] = {}
+    counts: Counter[str] = Counter()
+    for name, count in written.most_common():
+        counts[spellings.setdefault(class_key(name), name)] += count
+    return counts
 
 
 class Dataset:
-    def __init__(self, path: Path, reading: Reading) -> None:
+    def __init__(self, path: Path, reading: Reading, changes: SetOptions | None = None) -> None:
+        """The fields that were set in `changes` replace those of the set's own `skewbox.yaml`."""
         self.path, self._frame_of = path, functools.cache(read_frame)
         self.layout = recognise(path, reading, self._frame_of)
+        self.options = _read_options(path)
+        if changes is not None:
+            self.options = self.options.model_copy(update=changes.model_dump(exclude_unset=True))
         self._splits = splits = dict(self.layout.splits)
         # Published results train on both, but few data sets list them together.
         if "train" in splits and "val" in splits:
@@ -87,6 +108,8 @@ class Dataset:
                 )
             frame = self._frame_of(path)
             labels = reader(frame.size) if as_written else _fit(reader(frame.size), frame)
+            if frame.metres is None and labels.gsd:
+                frame = replace(frame, metres=np.full(2, labels.gsd))
             dropped += labels.dropped
             if labels.area is not None and labels.area.is_empty:
                 dropped.append(Dropped(str(path), "images outside every labelled area"))
@@ -94,7 +117,11 @@ class Dataset:
                 samples.append(Sample(path, frame, labels))
         if not samples:
             raise DataError(f"no labelled area of {self.path} lies on an image")
-        return Split(self._name(split), samples, list(dict.fromkeys(dropped)))
+        options = self.options
+        if options.classes is None:
+            named = sorted({name for sample in samples for name in sample.labels.names})
+            options = options.model_copy(update={"classes": tuple(named) or "all"})
+        return Split(self._name(split), samples, list(dict.fromkeys(dropped)), options)
 
     def read_images(self, split: str) -> Split:
         empty = LabelFile.of([])
@@ -107,6 +134,16 @@ class Dataset:
             return f"{folder.name}/{split}"
         is_split = folder.name in ("train", "val", "test")
         return f"{folder.parent.name}/{folder.name}" if is_split else folder.name
+
+
+def _read_options(data: Path) -> SetOptions:
+    """From the nearest `skewbox.yaml`: in the set's folder, or in the one above a split's."""
+    folder = data.resolve() if data.is_dir() else data.resolve().parent
+    is_part = folder.name.lower() in ("train", "val", "test", "annotations", "labels")
+    for place in (folder, folder.parent) if is_part else (folder,):
+        if (path := place / OPTIONS_FILE).is_file():
+            return validated(SetOptions, read_yaml(path), path)
+    return SetOptions()
 
 
 def _fit(labels: LabelFile, frame: Frame) -> LabelFile:

@@ -1,18 +1,22 @@
 """Scores a model on labelled images, through the path that serves requests."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from statistics import mean
+from typing import Any
 
+import numpy as np
 import shapely
 
 from skewbox.export.runtimes.base import Runtime
-from skewbox.model.boxes import Floats, enclosing_boxes
-from skewbox.model.card import COMMON_CLASS_SIZE, Accuracy, ModelCard
+from skewbox.model.boxes import Floats, canonical, enclosing_boxes, upright_hulls
+from skewbox.model.card import COMMON_CLASS_SIZE, Accuracy, ModelCard, YoloCard
 from skewbox.model.config import SCORE_FLOOR
-from skewbox.model.data.labelled import Objects
+from skewbox.model.data.labelled import Objects, too_short_to_label
 from skewbox.model.data.labels import match_classes
+from skewbox.model.data.reading import SetOptions
 from skewbox.model.detections import Detections
 from skewbox.model.errors import DataError
 from skewbox.model.scoring import Ranking, best_threshold, rank_by_class
@@ -25,6 +29,8 @@ from skewbox.service.scene.raster import Source
 from skewbox.service.scene.search import OnProgress
 
 _AOI_MARGIN = 8
+# A class's own best threshold counts for half with this many objects, and the model's for the rest.
+_OBJECTS_FOR_HALF = 20
 
 
 class Scores(Accuracy):
@@ -68,7 +74,9 @@ def predict(runtime: Runtime, split: Split, on_progress: OnProgress) -> list[Fou
     with Batcher(runtime) as batcher:
 
         def search(sample: Sample) -> Found:
-            options = DetectOptions(min_score=SCORE_FLOOR, crs="pixel", aoi=_aoi(sample))
+            options = DetectOptions(
+                min_score=SCORE_FLOOR, crs="pixel", aoi=_aoi(sample), gsd=sample.stated_gsd
+            )
             features = detect(Source(sample.path, str(sample.path)), batcher, options).features
             return Found(features.detections, features.outlines)
 
@@ -81,7 +89,9 @@ def predict(runtime: Runtime, split: Split, on_progress: OnProgress) -> list[Fou
 
 def score(runtime: Runtime, split: Split, found: Sequence[Found]) -> Evaluation:
     card = runtime.card
-    pairs = [_comparable(*pair, card.classes) for pair in zip(split, found, strict=True)]
+    pairs = [
+        _comparable(*pair, card.classes, split.options) for pair in zip(split, found, strict=True)
+    ]
     rankings = {card.classes[label]: ranking for label, ranking in rank_by_class(pairs).items()}
     common = [name for name in rankings if card.training_objects.get(name, 0) >= COMMON_CLASS_SIZE]
 
@@ -97,6 +107,7 @@ def score(runtime: Runtime, split: Split, found: Sequence[Found]) -> Evaluation:
         {
             "data": split.name,
             "images": len(pairs),
+            "objects": {name: ranking.object_count for name, ranking in rankings.items()},
             "backend": runtime.backend,
             "precision": runtime.precision,
             "common_map50": measure(Ranking.average_precision, common) if common else None,
@@ -107,17 +118,48 @@ def score(runtime: Runtime, split: Split, found: Sequence[Found]) -> Evaluation:
     return Evaluation(scores, rankings, common)
 
 
-def with_evaluation(card: ModelCard, evaluation: Evaluation) -> ModelCard:
-    """A float32 result also sets the default threshold. Other precisions' are set beside it."""
+def count_reported(card: ModelCard, split: Split, found: Sequence[Found]) -> int:
+    """The objects at the default thresholds, of the classes that a split labels."""
+    joined = Detections.join([own.detections for own in found])
+    thresholds = np.where([split.labels_class(name) for name in card.classes], card.min_scores, 2)
+    return int((joined.scores >= thresholds[joined.labels]).sum())
+
+
+def with_evaluation(card: ModelCard, evaluation: Evaluation, *others: Evaluation) -> ModelCard:
+    """A float32 result also sets the default thresholds. Other precisions' are set beside it."""
     new, old = evaluation.accuracy, card.accuracy
     if new.precision == "fp32":
-        rankings = list(evaluation.rankings.values())
-        threshold = best_threshold(rankings) if new.map50 else card.min_score
-        outdated = {"fp16_accuracy": None, "int8_accuracy": None}
-        return card.model_copy(update={"accuracy": new, "min_score": threshold, **outdated})
+        accuracies = {
+            "accuracy": new,
+            "other_accuracies": tuple(own.accuracy for own in others) or card.other_accuracies,
+            "fp16_accuracy": None,
+            "int8_accuracy": None,
+        }
+        return card.model_copy(update=accuracies | _thresholds(card, [evaluation, *others]))
     if old is None or (old.data, old.images) != (new.data, new.images):
         raise DataError("record the fp32 accuracy on the same data first")
     return card.model_copy(update={f"{new.precision}_accuracy": new})
+
+
+def _thresholds(card: ModelCard, evaluations: Sequence[Evaluation]) -> dict[str, Any]:
+    """The best F1 of each class that the model finds at all. The others keep theirs."""
+    rankings = defaultdict(list)
+    for evaluation in evaluations:
+        for name, ranking in evaluation.rankings.items():
+            if ranking.average_precision():
+                rankings[name].append(ranking)
+    usual = card.min_score
+    if 2 * len(rankings) >= len(card.classes):
+        usual = best_threshold([ranking for own in rankings.values() for ranking in own])
+    # Under this, an object could be counted again as a second class.
+    ceiling = None if isinstance(card, YoloCard) else card.detector.selection.second_label_ceiling
+    least = ceiling if ceiling and len(card.classes) > 1 else SCORE_FLOOR
+    by_class = dict(card.class_min_scores)
+    for name, own in rankings.items():
+        count = sum(ranking.object_count for ranking in own)
+        share = count / (count + _OBJECTS_FOR_HALF)
+        by_class[name] = max(round(share * best_threshold(own) + (1 - share) * usual, 2), least)
+    return {"min_score": max(usual, least), "class_min_scores": by_class}
 
 
 def _aoi(sample: Sample) -> str | None:
@@ -131,10 +173,15 @@ def _aoi(sample: Sample) -> str | None:
     return shapely.to_geojson(area)
 
 
-def _comparable(sample: Sample, found: Found, classes: Sequence[str]) -> tuple[Detections, Objects]:
-    """Both on square ground, without the detections that lie where nothing was labelled."""
+def _comparable(
+    sample: Sample, found: Found, classes: Sequence[str], options: SetOptions
+) -> tuple[Detections, Objects]:
+    """Both on square ground, without the detections that the labels say nothing of."""
     aspect, area, detections = sample.frame.aspect, sample.labels.area, found.detections
     squared = replace(detections, boxes=enclosing_boxes(found.outlines * aspect))
+    if options.boxes == "upright":
+        squared = replace(squared, boxes=canonical(upright_hulls(squared.boxes)))
+    counted = ~too_short_to_label(detections.boxes, sample.labels.boxes, options.min_length_px)
     if area is not None:
-        squared = squared[shapely.intersects_xy(area, detections.boxes[:, :2])]
-    return squared, sample.labels.objects(classes, aspect)
+        counted &= shapely.intersects_xy(area, detections.boxes[:, :2])
+    return squared[counted], sample.labels.objects(classes, aspect)

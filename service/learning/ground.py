@@ -28,9 +28,9 @@ class Frame:
     """What an image's header says."""
 
     size: Size
-    # The rest are None for an image with no location. Metres across and down a pixel:
+    # Metres across and down a pixel, by its location or else by its labels.
     metres: Floats | None = None
-    # Half a pixel short of the edge, so that neighbouring tiles do not meet.
+    # Half a pixel short of the edge, so that neighbouring tiles do not meet. None with no location.
     footprint: Geometry | None = None
 
     @property

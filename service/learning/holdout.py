@@ -15,6 +15,8 @@ from skewbox.service.learning.datasets import Sample, Split
 from skewbox.service.learning.ground import open_ground, polygons_of, touching, unwrap
 
 DEFAULT_SHARE = 0.15
+# The end of the name of a split that was held out.
+HELD_OUT = ", held-out part"
 # With fewer objects, a score would mean little and training needs them all.
 MIN_OBJECTS = 10
 # The names that DOTA's tools give a scene's tiles, and Roboflow an image's augmented copies.
@@ -57,7 +59,8 @@ def hold_out(data: Split, share: float, seed: int) -> tuple[Split, Split | None]
         return data, None
     training = sorted((sample for group in kept for sample in group), key=lambda s: s.path)
     validation = sorted(held, key=lambda sample: sample.path)
-    return replace(data, samples=training), Split(f"{data.name}, held-out part", validation)
+    name = data.name + HELD_OUT
+    return replace(data, samples=training), Split(name, validation, options=data.options)
 
 
 def shared_ground(training: Split, validation: Split) -> list[Sample]:

@@ -45,7 +45,7 @@ def _panel(sample: Sample, found: Found, card: ModelCard) -> Image.Image:
     picture = Image.fromarray(pixels)
     draw = ImageDraw.Draw(picture)
 
-    reported = found.detections.scores >= card.min_score
+    reported = found.detections.scores >= np.array(card.min_scores)[found.detections.labels]
     labels = found.detections.labels[reported]
     rings = (np.concatenate([found.outlines[reported], corners(boxes)]) - origin) * scale
     colours = [_COLOURS[label % len(_COLOURS)] for label in labels] + ["white"] * len(boxes)

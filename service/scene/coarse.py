@@ -8,14 +8,16 @@ from skewbox.model.detections import Detections
 from skewbox.model.overlap import paired_intersections
 
 # In the finer pass's pixels. That pass is the better judge of anything shorter.
-_SHORTEST = 160
+SHORTEST_LARGE_OBJECT = 160
 
 
 def large_objects(coarse: Detections, finer: Detections, finer_pixel: int) -> Flags:
     """Which coarse boxes to keep. Both sets are in the finest pixels."""
-    kept = coarse.boxes[:, 2] > _SHORTEST * finer_pixel
+    kept = coarse.boxes[:, 2] > SHORTEST_LARGE_OBJECT * finer_pixel
     if kept.any():
-        kept[kept] = ~_are_crowds(coarse[kept], finer[finer.boxes[:, 2] > _SHORTEST / 8])
+        kept[kept] = ~_are_crowds(
+            coarse[kept], finer[finer.boxes[:, 2] > SHORTEST_LARGE_OBJECT / 8]
+        )
     return kept
 
 

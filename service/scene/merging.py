@@ -11,7 +11,8 @@ from skewbox.model.boxes import Flags, Floats, Ints, bounds, corners, enclosing_
 from skewbox.model.detections import Detections
 from skewbox.model.nms import rotated_nms
 from skewbox.service.scene.coarse import large_objects
-from skewbox.service.scene.tiling import REDUCTION, Tile
+from skewbox.service.scene.levels import Levels
+from skewbox.service.scene.tiling import Tile
 
 # Two tiles place an object a little differently, so each keeps those just past its core too.
 _CORE_SLACK = 12.0
@@ -20,6 +21,11 @@ _EDGE_PIXELS, _EDGE_SHARE = 3.0, 0.04
 _FRAGMENT_RANK = 0.5
 _FRAGMENT_MAX_COVER = 0.6
 _STITCH_MIN_IOU = 0.5
+# A box with more of itself than this inside a better one of its class is a part of that object.
+_PART_MAX_COVER = 0.75
+
+# One lowest score for all classes, or one for each.
+Thresholds = float | Floats
 
 
 @dataclass(frozen=True)
@@ -36,7 +42,7 @@ class Sightings:
         return cls(Detections.join([part.found for part in parts]), extents)
 
 
-def place(found: Detections, tile: Tile, min_score: float) -> Sightings:
+def place(found: Detections, tile: Tile, min_score: Thresholds) -> Sightings:
     """Keeps what this tile sees best. Weak fragments stay, since they may complete a strong one."""
     start = np.array([tile.columns.start, tile.rows.start])
     end = np.array([tile.columns.end, tile.rows.end])
@@ -51,34 +57,49 @@ def place(found: Detections, tile: Tile, min_score: float) -> Sightings:
     at_start = np.isfinite(core_start) & (extents[:, :2] < start + margin)
     at_end = np.isfinite(core_end) & (extents[:, 2:] > end - margin)
     cut = (at_start | at_end).any(axis=1)
-    kept = owned.all(axis=1) & (cut | (found.scores >= min_score))
+    kept = owned.all(axis=1) & (cut | _scores_enough(found, min_score))
     return Sightings(found[kept], np.where(cut[kept, None], np.append(start, end), np.nan))
 
 
-def merge(levels: Sequence[Sightings], *, min_score: float, max_iou: float) -> Detections:
-    """The objects of every level, finest first, in the finest one's pixels and best first."""
+def merge(
+    levels: Sequence[Sightings],
+    *,
+    min_score: Thresholds,
+    max_iou: float,
+    plan: Levels | None = None,
+) -> Detections:
+    """The objects of every level, finest first, in the finest one's pixels and best first.
+
+    One level needs no `plan`.
+    """
     found, cut = _stitched(levels[0], min_score)
     for level, sightings in enumerate(levels[1:], start=1):
+        assert plan is not None
         coarse, coarse_cut = _stitched(sightings, min_score)
-        coarse = replace(coarse, boxes=coarse.boxes * [*[REDUCTION**level] * 4, 1])
-        large = large_objects(coarse, found, REDUCTION ** (level - 1))
+        coarse = replace(coarse, boxes=coarse.boxes * [*[plan.factors[level]] * 4, 1])
+        large = large_objects(coarse, found, plan.factors[level - 1])
+        large |= np.array(plan.first)[coarse.labels] == level
         found, cut = Detections.join([found, coarse[large]]), np.append(cut, coarse_cut[large])
     kept = rotated_nms(
         found.boxes,
         np.where(cut, _FRAGMENT_RANK, 1) * found.scores,
         found.labels,
         max_iou=max_iou,
-        max_cover=np.where(cut, _FRAGMENT_MAX_COVER, 1),
+        max_cover=np.where(cut, _FRAGMENT_MAX_COVER, _PART_MAX_COVER),
     )
     return found[kept[np.argsort(-found.scores[kept], kind="stable")]]
 
 
-def _stitched(sightings: Sightings, min_score: float) -> tuple[Detections, Flags]:
+def _scores_enough(found: Detections, min_score: Thresholds) -> Flags:
+    return found.scores >= (min_score[found.labels] if np.ndim(min_score) else min_score)  # type: ignore[index]
+
+
+def _stitched(sightings: Sightings, min_score: Thresholds) -> tuple[Detections, Flags]:
     """One level's boxes, and which of them were cut by a seam."""
     cut = ~np.isnan(sightings.fragment_extents[:, 0])
     whole = sightings.found[~cut]
     joined = _stitch(sightings.found[cut], sightings.fragment_extents[cut])
-    found = Detections.join([whole, joined[joined.scores >= min_score]])
+    found = Detections.join([whole, joined[_scores_enough(joined, min_score)]])
     return found, np.arange(len(found)) >= len(whole)
 
 

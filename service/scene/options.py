@@ -32,7 +32,7 @@ class DetectOptions(Record):
         None,
         ge=0,
         le=1,
-        description=f"Lowest score to report. Works down to {SCORE_FLOOR}. Default: the model's",
+        description=f"Lowest score to report, down to {SCORE_FLOOR}. Default: each class's own",
     )
     classes: Annotated[tuple[str, ...] | None, CommaSeparated] = Field(
         None, description="Comma-separated class names. Default: all"

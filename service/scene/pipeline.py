@@ -35,7 +35,7 @@ class Metadata(BaseModel):
     rescale: tuple[float, ...] | None = Field(description="The values mapped onto 0 and 255")
     scale: float = Field(description="The factor by which the image was enlarged")
     gsd_m: float | None = Field(description="Metres a pixel of the source image")
-    min_score: float
+    min_score: float = Field(description="The lowest threshold of the classes searched for")
     tiles: int = Field(description="Those that the model ran on. Blank ones are skipped")
     counts: dict[str, int] = Field(description="Of objects, by class")
     unseen_classes: list[str] = Field(
@@ -89,7 +89,11 @@ def conclude(plan: Plan, results: Sequence[BlockResult], ran_on: RanOn, started:
     view, card = plan.view, plan.card
     features = locate(_merged(plan, results), view, plan.crs)
     counts = np.bincount(features.detections.labels).tolist()
-    missed = [] if plan.blocks else ["The area to search lies outside the image."]
+    missed = (
+        []
+        if plan.blocks or not plan.levels.factors_needed
+        else ["The area to search lies outside the image."]
+    )
     metadata = Metadata(
         crs=plan.crs,
         model=card.name,
@@ -119,8 +123,9 @@ def _merged(plan: Plan, results: Sequence[BlockResult]) -> Detections:
         levels[block.level].append(result.sightings)
     found = merge(
         [Sightings.join(parts) for parts in levels],
-        min_score=plan.min_score,
+        min_score=plan.min_scores,
         max_iou=plan.card.max_iou,
+        plan=plan.levels,
     )
     found = replace(found, boxes=found.boxes + np.array([*plan.window[:2], 0, 0, 0]))
     if plan.area is None:
@@ -129,10 +134,14 @@ def _merged(plan: Plan, results: Sequence[BlockResult]) -> Detections:
 
 
 def _crowding_warnings(plan: Plan, results: Sequence[BlockResult]) -> list[str]:
-    crowded = [area for result in results for area in result.crowded]
+    crowded = [
+        np.multiply(area[:2], plan.levels.factors[block.level])
+        for block, result in zip(plan.blocks, results, strict=True)
+        for area in result.crowded
+    ]
     if not crowded:
         return []
-    origins = np.array([area[:2] for area in crowded[:_CROWDED_TILES_NAMED]]) + plan.window[:2]
+    origins = np.array(crowded[:_CROWDED_TILES_NAMED]) + plan.window[:2]
     places = ", ".join(f"({x:.0f}, {y:.0f})" for x, y in origins * plan.view.pixel_size)
     return [
         f"Some objects may be missing from crowded tiles ({len(crowded)} in all), starting at "

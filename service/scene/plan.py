@@ -9,24 +9,22 @@ from functools import cached_property
 import numpy as np
 import shapely
 
+from skewbox.model.boxes import Floats
 from skewbox.model.card import ModelCard
-from skewbox.model.detections import Detections
 from skewbox.service.scene.area import find_area, parse_aoi
 from skewbox.service.scene.errors import OptionError
 from skewbox.service.scene.features import PIXEL_CRS
 from skewbox.service.scene.formats import check_format
+from skewbox.service.scene.levels import Levels, plan_levels
 from skewbox.service.scene.location import LONGITUDE_LATITUDE, check_output_crs
 from skewbox.service.scene.options import DetectOptions
 from skewbox.service.scene.raster import Source
 from skewbox.service.scene.scene import Scene, open_scene
-from skewbox.service.scene.tiling import REDUCTION, Block, Rectangle, plan_blocks
+from skewbox.service.scene.tiling import Block, Rectangle, plan_blocks
 from skewbox.service.scene.view import View, choose_view
-from skewbox.service.scene.visibility import longest_credible
 
 # Searched round an area, in the view's pixels, so that objects on its edge are seen whole.
 _MARGIN = 384
-# A view no longer than this holds no object that is too large for the model.
-_LONGEST_WITHOUT_COARSE_PASS = 512
 
 
 @dataclass(frozen=True)
@@ -39,24 +37,24 @@ class Plan:
     area: shapely.Geometry | None
     # The part of the view that the blocks' coordinates refer to.
     window: Rectangle
+    levels: Levels
     blocks: list[Block]
+
+    @cached_property
+    def min_scores(self) -> Floats:
+        """Each class's threshold."""
+        asked = self.options.min_score
+        return np.array([own if asked is None else asked for own in self.card.min_scores])
 
     @property
     def min_score(self) -> float:
-        return self.card.min_score if self.options.min_score is None else self.options.min_score
+        """The lowest threshold among the classes asked for."""
+        classes = self.card.classes
+        return float(self.min_scores[np.isin(classes, self.options.classes or classes)].min())
 
     @property
     def crs(self) -> str:
         return self.options.crs or (LONGITUDE_LATITUDE if self.view.scene.location else PIXEL_CRS)
-
-    def wanted(self, found: Detections, level: int) -> Detections:
-        """Those of the classes asked for. A coarse pass can take a roof for a giant car."""
-        asked = self.options.classes or self.card.classes
-        kept = np.array([name in asked for name in self.card.classes])[found.labels]
-        if level and self.view.gsd is not None:
-            metres = found.boxes[:, 2] * REDUCTION**level * self.view.gsd / self.view.scale
-            kept &= metres < np.array(longest_credible(self.card))[found.labels]
-        return found[kept]
 
     @cached_property
     def tile_count(self) -> int:
@@ -65,7 +63,14 @@ class Plan:
     @cached_property
     def digest(self) -> str:
         """Blocks' results may be mixed only between plans that agree in this, and in the model."""
-        fixed = self.options, self.view.width, self.view.height, self.window, self.blocks
+        fixed = (
+            self.options,
+            self.view.width,
+            self.view.height,
+            self.window,
+            self.levels,
+            self.blocks,
+        )
         return hashlib.sha256(repr(fixed).encode()).hexdigest()
 
 
@@ -103,16 +108,17 @@ def _plan(scene: Scene, card: ModelCard, options: DetectOptions) -> Plan:
         window, searched = _surroundings(area, view)
     resampled = "" if view.scale == 1 else " once scaled"
     scene.source.check_pixels(window.width, window.height, resampled)
+    levels = plan_levels(window, view, card, options)
     blocks = plan_blocks(
         window.width,
         window.height,
         card.tile_sides,
         card.tile_overlap,
-        levels=_level_count(window, view, card),
+        factors=levels.factors_needed,
         within=searched,
     )
     chosen = {"bands": scene.colours.bands, "rescale": scene.colours.rescale}
-    return Plan(card, options.model_copy(update=chosen), view, area, window, blocks)
+    return Plan(card, options.model_copy(update=chosen), view, area, window, levels, blocks)
 
 
 def _surroundings(area: shapely.Geometry, view: View) -> tuple[Rectangle, shapely.Geometry]:
@@ -124,16 +130,3 @@ def _surroundings(area: shapely.Geometry, view: View) -> tuple[Rectangle, shapel
     end = np.minimum(np.ceil(shown.bounds[2:]) + _MARGIN, [view.width, view.height]).astype(int)
     searched = shapely.transform(shown, lambda points: points - start).simplify(8).buffer(_MARGIN)
     return Rectangle(*start.tolist(), *(end - start).tolist()), searched
-
-
-def _level_count(window: Rectangle, view: View, card: ModelCard) -> int:
-    """Fine imagery gets a second coarse pass, where a ship can be thousands of pixels long."""
-    most = 2
-    if view.gsd is not None and card.gsd_range_m is not None:
-        most += REDUCTION**2 * view.gsd / view.scale <= REDUCTION * card.gsd_range_m[1]
-    shorter, longer = sorted(window[2:])
-    return 1 + sum(
-        longer > _LONGEST_WITHOUT_COARSE_PASS * REDUCTION**finer
-        and shorter >= REDUCTION ** (finer + 1)
-        for finer in range(most - 1)
-    )

@@ -21,6 +21,7 @@ from skewbox.model.config import SCORE_FLOOR
 from skewbox.model.detections import Detections
 from skewbox.model.nms import rotated_nms
 from skewbox.service.scene.batcher import Batcher
+from skewbox.service.scene.levels import Levels
 from skewbox.service.scene.merging import Sightings, merge, place
 from skewbox.service.scene.plan import Plan
 from skewbox.service.scene.supply import Supply
@@ -71,19 +72,20 @@ class Search:
         blocks = [plan.blocks[index] for index in indices]
         with (
             closing(self._supply.read(indices, self._batcher.runtime.streams)) as supplied,
-            closing(self._results(_cut(blocks, supplied))) as results,
+            closing(self._results(_cut(blocks, supplied, plan.levels))) as results,
         ):
             for block in blocks:
                 parts, tiles_run, crowded = [], 0, []
                 for tile, pixels, result in islice(results, len(block.tiles)):
                     tiles_run += result is not _NOTHING
-                    # A coarse pass is for large objects, which no cap cuts.
-                    if not block.level:
+                    # The other levels are for large objects, which no cap cuts.
+                    if block.level in plan.levels.first:
                         result, reruns = self._relieve(tile, pixels, result, _MAX_SUBDIVISIONS)
                         tiles_run += reruns
                         crowded += [tile.area] * result.crowded
                     if len(found := result.detections):
-                        parts.append(place(plan.wanted(found, block.level), tile, plan.min_score))
+                        found = found[plan.levels.reported(found, block.level)]
+                        parts.append(place(found, tile, plan.min_scores))
                     on_tile()
                 yield BlockResult(Sightings.join(parts), tiles_run, crowded)
 
@@ -136,11 +138,13 @@ class Search:
 
 
 def _cut(
-    blocks: list[Block], supplied: Iterable[Pixels | None]
+    blocks: list[Block], supplied: Iterable[Pixels | None], levels: Levels
 ) -> Iterator[tuple[Tile, Pixels | None]]:
     for block, pixels in zip(blocks, supplied, strict=True):
+        # A level that no class needs is read only to make the next from it.
+        shown = pixels if levels.is_searched(block.level) else None
         for tile in block.tiles:
-            yield tile, None if pixels is None else tile.cut_from(pixels, *block.area[:2])
+            yield tile, None if shown is None else tile.cut_from(shown, *block.area[:2])
 
 
 def _is_blank(pixels: Pixels) -> bool:

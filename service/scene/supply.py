@@ -10,7 +10,7 @@ from numba import njit
 from skewbox.model.boxes import Pixels
 from skewbox.service.scene.plan import Plan
 from skewbox.service.scene.readers import read_ahead
-from skewbox.service.scene.tiling import REDUCTION, Block, Rectangle
+from skewbox.service.scene.tiling import Block, Rectangle
 
 _KEPT_BYTES = 96 << 20
 
@@ -36,7 +36,8 @@ class Supply:
                 block = blocks[index]
                 pixels = self._assemble(block, streams) if block.level else next(finest)
                 if index in self._parts and index not in self._kept:
-                    self._keep(index, None if pixels is None else reduce_pixels(pixels, block.area))
+                    finer, coarser = self._plan.levels.factors[block.level :][:2]
+                    self._keep(index, reduce_pixels(pixels, block.area, coarser // finer))
                 yield pixels
 
     def _assemble(self, block: Block, streams: int) -> Pixels | None:
@@ -61,28 +62,34 @@ class Supply:
         self._kept_bytes += reduced[1].nbytes if reduced else 0
 
 
-def reduce_pixels(pixels: Pixels, area: Rectangle) -> tuple[Rectangle, Pixels]:
-    place = area.reduced()
-    rows, columns = Rectangle(*(REDUCTION * n for n in place)).slices_in(area)
+def reduce_pixels(pixels: Pixels | None, area: Rectangle, factor: int) -> _Reduced:
+    if pixels is None:
+        return None
+    place = area.reduced(factor)
+    rows, columns = Rectangle(*(factor * n for n in place)).slices_in(area)
     flat = np.ascontiguousarray(pixels).reshape(area.height, -1)
     small = np.empty((place.height, place.width * 3), np.uint8)
-    _average(flat, rows.start, 3 * columns.start, small)
+    _average(flat, rows.start, 3 * columns.start, (0,) * factor, small)
     return place, small.reshape(place.height, place.width, 3)
 
 
 @njit(cache=True, nogil=True)
-def _average(rows: Pixels, top: int, left: int, small: Pixels) -> None:
-    """Each value of `small` becomes the mean of a square of interleaved RGB pixels."""
-    sums = np.empty(REDUCTION * small.shape[1], np.uint16)
+def _average(rows: Pixels, top: int, left: int, side: tuple[int, ...], small: Pixels) -> None:
+    """Each value of `small` becomes the mean of a square of interleaved RGB pixels.
+
+    The square's side is the length of a tuple, which numba compiles as a constant.
+    """
+    factor = len(side)
+    sums = np.empty(factor * small.shape[1], np.uint16)
     for y in range(len(small)):
         sums[:] = 0
-        for row in range(top + REDUCTION * y, top + REDUCTION * (y + 1)):
+        for row in range(top + factor * y, top + factor * (y + 1)):
             line = rows[row, left:]
             for i in range(len(sums)):
                 sums[i] += line[i]
         for x in range(small.shape[1] // 3):
             for channel in range(3):
-                total = REDUCTION**2 // 2
-                for step in range(REDUCTION):
-                    total += sums[3 * (REDUCTION * x + step) + channel]
-                small[y, 3 * x + channel] = total // REDUCTION**2
+                total = factor * factor // 2
+                for step in range(factor):
+                    total += sums[3 * (factor * x + step) + channel]
+                small[y, 3 * x + channel] = total // (factor * factor)

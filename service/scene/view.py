@@ -11,11 +11,15 @@ from skewbox.service.scene.errors import OptionError
 from skewbox.service.scene.options import DetectOptions
 from skewbox.service.scene.scene import Scene
 from skewbox.service.scene.tiling import Rectangle
-from skewbox.service.scene.visibility import SHORTEST_FOUND_PIXELS, too_small_to_see
+from skewbox.service.scene.visibility import (
+    SHORTEST_FOUND_PIXELS,
+    gains_from_enlarging,
+    too_small_to_see,
+)
 
 MAX_ENLARGEMENT = 4.0
 # A model copes with a scale or an aspect this far off, and resampling would only blur.
-_TOLERANCE = 1.15
+TOLERANCE = 1.15
 
 
 @dataclass(frozen=True)
@@ -57,7 +61,7 @@ def choose_view(scene: Scene, card: ModelCard, options: DetectOptions) -> View:
                 f"gsd was not used, since the image's location gives {gsd:.3g} m a pixel."
             )
         # Longitude and latitude grids squash objects, by half at 60° north.
-        if options.scale is None and metres.max() / metres.min() > _TOLERANCE:
+        if options.scale is None and metres.max() / metres.min() > TOLERANCE:
             extent = extent * metres / gsd
 
     scale = options.scale or (1.0 if gsd is None else _scale_for(gsd, card, scene.source.name))
@@ -66,7 +70,7 @@ def choose_view(scene: Scene, card: ModelCard, options: DetectOptions) -> View:
         # Enlarging adds no detail, and shrinking takes some away.
         seen_at = gsd / min(scale, 1)
         unseen = [n for n in too_small_to_see(card, seen_at) if n in (options.classes or [n])]
-        if unseen or (card.gsd_range_m and seen_at > card.gsd_range_m[1] * _TOLERANCE):
+        if unseen or (card.gsd_range_m and seen_at > card.gsd_range_m[1] * TOLERANCE):
             warnings.append(_coarseness_warning(seen_at, unseen))
     width, height = np.maximum(np.round(extent * scale), 1).tolist()
     return View(scene, int(width), int(height), scale, gsd, unseen, warnings)
@@ -76,17 +80,18 @@ def _scale_for(gsd: float, card: ModelCard, name: str) -> float:
     if card.gsd_range_m is None:
         return 1.0
     finest, coarsest = card.gsd_range_m
-    if gsd < finest / _TOLERANCE:
+    if gsd < finest / TOLERANCE:
         return gsd / finest
     if gsd > coarsest * MAX_ENLARGEMENT or (
-        gsd > coarsest * _TOLERANCE and too_small_to_see(card, gsd) == [*card.classes]
+        gsd > coarsest * TOLERANCE and too_small_to_see(card, gsd) == [*card.classes]
     ):
         raise OptionError(
             f"{name} is too coarse: it has {gsd:.3g} m a pixel, and {card.name} works at "
             f"{finest:g} to {coarsest:g} m; set scale to try anyway"
         )
-    scale = gsd / (card.enlarge_to_m or coarsest)
-    return min(scale, MAX_ENLARGEMENT) if scale > _TOLERANCE else 1.0
+    enlarge_to = card.enlarge_to_m if gains_from_enlarging(card, gsd) else None
+    scale = gsd / (enlarge_to or coarsest)
+    return min(scale, MAX_ENLARGEMENT) if scale > TOLERANCE else 1.0
 
 
 def _coarseness_warning(gsd: float, unseen: list[str]) -> str:

@@ -7,7 +7,7 @@ from skewbox.model.card import ModelCard
 # Under this many pixels long an object is a dot, and under the second it is seldom found.
 _DOT_PIXELS, SHORTEST_FOUND_PIXELS = 6, 10
 # No object is this many times its class's usual length.
-_GIANT = 8
+GIANT = 8
 # For a card that has not measured them: a usual length among each DOTA class's larger objects.
 _DOTA_LENGTHS_M = {
     "small-vehicle": 4.5,
@@ -37,6 +37,13 @@ def too_small_to_see(card: ModelCard, gsd: float) -> list[str]:
     return [name for name, metres in lengths.items() if metres and metres < _DOT_PIXELS * gsd]
 
 
-def longest_credible(card: ModelCard) -> list[float]:
-    """In metres, for each class."""
-    return [_GIANT * (_usual_length(card, name) or math.inf) for name in card.classes]
+def credible_lengths(card: ModelCard, name: str) -> tuple[float, float]:
+    """The shortest and longest that an object of a class can be, in metres."""
+    if name in card.class_sizes:
+        return card.class_sizes[name].length_range_m
+    return 0, GIANT * (_usual_length(card, name) or math.inf)
+
+
+def gains_from_enlarging(card: ModelCard, gsd: float) -> bool:
+    """Only the smallest class does, while it can be seen. Without its size, every class might."""
+    return not (card.class_sizes and too_small_to_see(card, gsd))

@@ -1,6 +1,5 @@
 import copy
 import io
-from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -10,7 +9,7 @@ from skewbox.export.onnx_export import export_onnx
 from skewbox.model.card import BUNDLED_MODEL, read_card, write_card
 from skewbox.model.config import PRESETS
 from skewbox.model.data.crops import Augmentation, CropSampler
-from skewbox.model.data.labelled import LabelledImage, Objects
+from skewbox.model.data.labelled import LabelledImage, Objects, TrainingSet
 from skewbox.model.errors import TrainingError
 from skewbox.model.network.detector import Detector, Trunk
 from skewbox.model.training.anchor_targets import (
@@ -19,6 +18,7 @@ from skewbox.model.training.anchor_targets import (
     match_by_alignment,
     match_by_hull,
 )
+from skewbox.model.training.batch_norm import fuse_batch_norms
 from skewbox.model.training.depthwise import speed_up_depthwise_gradients
 from skewbox.model.training.losses import gaussian_distance
 from skewbox.model.training.recipe import RECIPES
@@ -26,22 +26,11 @@ from skewbox.model.training.roi_targets import RoiSampling, sample_rois
 from skewbox.model.training.schedule import Choices, plan
 from skewbox.model.training.trainer import Trainer
 from skewbox.model.weights import copy_weights, load_detector, save_weights
+from support.arrays import ArrayImage
 from support.exported import assert_onnx_matches_torch
 from support.geometry import iou, matched_share, random_boxes
 from support.models import random_model
 from support.painted import PaintRuntime, paint
-
-
-@dataclass
-class ArrayImage:
-    pixels: np.ndarray
-    width: int
-    height: int
-
-    def read(self, left, top, width, height):
-        assert 0 <= left < left + width <= self.width
-        assert 0 <= top < top + height <= self.height
-        return self.pixels[top : top + height, left : left + width]
 
 
 def objects_of(boxes, difficult=False):
@@ -64,7 +53,7 @@ def trainer_for(preset, image, config=None, mixed_precision="auto", **recipe):
     rois = RECIPES[preset].rois.model_copy(update={"count": 32})
     small = {"batch_size": 2, "warmup_steps": 5, "proposals_per_level": 100, "rois": rois}
     recipe = RECIPES[preset].model_copy(update=small | recipe)
-    crops = CropSampler([image], size=128, augmentation=recipe.augmentation, seed=0)
+    crops = CropSampler([TrainingSet([image])], size=128, augmentation=recipe.augmentation, seed=0)
     return Trainer(
         detector=Detector(config=config, class_count=1),
         crops=crops,
@@ -78,7 +67,9 @@ def test_boxes_stay_on_their_objects_under_every_augmentation():
     augmentation = Augmentation(
         scales=(0.7, 1.5), rotation_rate=0.5, split_rate=0.3, focus_rate=0.5
     )
-    crops = CropSampler([painted_image()], size=256, augmentation=augmentation, seed=0)
+    crops = CropSampler(
+        [TrainingSet([painted_image()])], size=256, augmentation=augmentation, seed=0
+    )
     offsets, count = [], 0
     for index in range(20):
         crop = crops[index]
@@ -109,7 +100,7 @@ def test_alignment_finds_anchors_for_objects_of_every_size_and_shape():
         for difficult in (False, True):
             flags = np.array([difficult])
             matches, _ = match_by_alignment(
-                centres, by_row, spacings, proposals, scores, box[None], flags
+                centres, by_row, spacings, proposals, scores, box[None], flags, np.array([False])
             )
             marked = centres[matches != BACKGROUND]
             assert set(matches) == {BACKGROUND, IGNORED if difficult else 0}
@@ -159,6 +150,28 @@ def test_fast_depthwise_gradients_match_torch(size, stride):
         torch.autograd.grad(conv(x).sin().sum(), (x, conv.weight)) for conv in (fast, plain)
     )
     torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("shape", [(4, 32, 12, 12), (3, 7, 5, 9), (2, 600, 4, 4)])
+@pytest.mark.parametrize("activation", [torch.nn.ReLU6, torch.nn.Identity, torch.nn.ReLU])
+def test_fused_batch_norm_matches_torch_in_float64(activation, shape, training):
+    torch.manual_seed(0)
+    plain = torch.nn.Sequential(torch.nn.BatchNorm2d(shape[1]), activation()).train(training)
+    plain[0].weight.data.uniform_(0.5, 4)
+    plain[0].bias.data.uniform_(-1, 2)
+    fused = copy.deepcopy(plain)
+    fuse_batch_norms(fused)
+    x, pull = (2 * torch.randn(2, *shape) + 1).bfloat16()
+
+    def outputs(model, x):
+        y, norm = model(x.requires_grad_()), model[0]
+        gradients = torch.autograd.grad(y, (x, norm.weight, norm.bias), pull.to(y.dtype))
+        return [t.double() for t in (y, *gradients, norm.running_mean, norm.running_var)]
+
+    expected = outputs(plain.double(), x.double())
+    torch.testing.assert_close(outputs(fused, x), expected, rtol=0.005, atol=0.002)
+    assert fused.state_dict().keys() == plain.state_dict().keys()
 
 
 @pytest.mark.parametrize(

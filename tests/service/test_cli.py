@@ -52,7 +52,17 @@ def test_an_interrupted_run_resumes_into_a_model_that_serves(data, image, tmp_pa
     model = tmp_path / "camp"
     train = ["train", "--data", data, "-o", model]
     first = subprocess.Popen(
-        [SKEWBOX, *train, "--init", "bundled", "--epochs", "40", "--batch-size", "2"]
+        [
+            SKEWBOX,
+            *train,
+            "--init",
+            "bundled",
+            "--only-data-classes",
+            "--epochs",
+            "40",
+            "--batch-size",
+            "2",
+        ]
     )
     wait_until((model / "checkpoint.pt").exists)
     first.kill()
@@ -132,6 +142,10 @@ def test_one_bad_image_does_not_stop_the_others(image, tmp_path):
         ("eval --data nowhere", "images/ and labelTxt/"),
         ("eval --data nowhere --curves a.png", ".svg"),
         ("train --data nowhere -o m --crop-size 100", "multiple of 32"),
+        ("train -o m", "give --data"),
+        ("train --data a --data b --weight 1 -o m", "one --weight"),
+        ("train --recipe r.yaml --steps 3 -o m", "--steps cannot be given with --recipe"),
+        ("train --recipe r.yaml -o m", "r.yaml is not a file"),
         ("serve --host 0.0.0.0", "SKEWBOX_API_KEY"),
         ("serve --port 99999", "port"),
     ],

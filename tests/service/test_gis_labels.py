@@ -199,7 +199,7 @@ def test_training_sees_the_ground_as_serving_does(place, gsd_range, scale, tmp_p
     shapes = [on_map(polygon(box), transform @ Affine.scale(*1 / stretch), crs) for box in ships]
     geojson(tmp_path / "a.geojson", [shapely.segmentize(shape, 2e-5) for shape in shapes], SHIP)
     split = read(tmp_path)
-    card = new_card("m", split, ModelChoices(gsd_range=gsd_range))
+    card = new_card("m", [split], ModelChoices(gsd_range=gsd_range))
     gsd = 0.473 if place is SQUASHED else 0.5
     assert card.gsd_range_m == (gsd_range or (gsd, gsd))
     assert card.class_lengths_m == {"ship": pytest.approx(40 * gsd, abs=0.1)}

@@ -26,7 +26,7 @@ from skewbox.service.learning.cards import ModelChoices
 from skewbox.service.learning.charts import draw_curves
 from skewbox.service.learning.evaluation import predict, score
 from skewbox.service.learning.submission import write_task1
-from skewbox.service.learning.training import NewRun, train
+from skewbox.service.learning.training import DataSource, NewRun, train
 from support.exported import assert_onnx_matches_torch
 from support.geometry import polygon
 from support.labelled import dota_lines, geojson, geotiff, on_map, picture, read, utm, write
@@ -50,18 +50,24 @@ def drawn(tmp_path_factory):
     return root
 
 
-def trained(output, data, *, resume=False, stop_at=None, batch_size=2, seed=0, **changes):
+def trained(
+    output, data, *, resume=False, stop_at=None, batch_size=2, seed=0, only=False, **changes
+):
     def on_step(done, total, loss):
         if done == stop_at:
             raise Interrupted
 
     new = NewRun(
-        model=ModelChoices(init=BUNDLED_MODEL, changes={"training_size": 128} | changes),
+        model=ModelChoices(
+            init=BUNDLED_MODEL, changes={"training_size": 128} | changes, only_data_classes=only
+        ),
         schedule=Choices(steps=4, batch_size=batch_size),
         reading=Reading(class_name="kayak" if any(data.glob("*.geojson")) else None),
         seed=seed,
     )
-    return train(output, data, None, None if resume else new, lambda line: None, on_step)
+    return train(
+        output, [DataSource(data)], None, None if resume else new, lambda line: None, on_step
+    )
 
 
 def assert_same(first, second):
@@ -89,7 +95,7 @@ def test_a_resumed_run_ends_as_the_unbroken_one_does_and_another_seed_does_not(
         trained(tmp_path / "broken", drawn, seed=3, stop_at=2)
     resumed = trained(tmp_path / "broken", drawn, resume=True)
     assert_same(resumed.detector.state_dict(), straight.detector.state_dict())
-    assert [s.path for s in resumed.validation] == [s.path for s in straight.validation]
+    assert [s.path for s in resumed.validation[0]] == [s.path for s in straight.validation[0]]
     losses = curve(tmp_path / "broken", "loss/total")
     assert [step for step, _ in losses] == [1, 2, 3, 4]
     assert losses == curve(tmp_path / "straight", "loss/total")
@@ -104,14 +110,15 @@ def test_a_version_1_checkpoint_resumes_on_all_of_its_images(tmp_path):
         path = write(data / "labelTxt" / f"{number}.txt", dota_lines([*SHIPS, (900, 9, 9, 5, 0)]))
         stored.append(LabelledImage(f"{number}.png", None, read_label_file(path).objects(["ship"])))
     with pytest.raises(Interrupted):
-        trained(tmp_path / "model", data, stop_at=1)
+        trained(tmp_path / "model", data, stop_at=1, only=True)
     path = tmp_path / "model" / CHECKPOINT_FILE
     content = torch.load(path)
     settings = json.loads(content["run"]) | {"data_digest": data_digest(stored)}
-    del settings["reading"], settings["mixed_precision"], content["state"]["scaler"]
+    settings = {name: settings[name] for name in ("card", "recipe", "steps", "seed", "data_digest")}
+    del content["state"]["scaler"], content["state"]["teacher"]
     torch.save(content | {"format_version": 1, "run": json.dumps(settings)}, path)
     resumed = trained(tmp_path / "model", data, resume=True)
-    assert (len(resumed.training.samples), resumed.validation) == (7, None)
+    assert (len(resumed.training[0].samples), resumed.validation) == (7, [])
     assert torch.load(path)["state"]["step"] == 4
 
 
@@ -121,6 +128,7 @@ def test_torchrun_trains_the_same_model_as_our_own_processes(drawn, tmp_path):
         port = probe.getsockname()[1]
     launch = f"--nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port} --no-python"
     options = "--init bundled --steps 4 --batch-size 16 --crop-size 128 --class-name kayak"
+    options += " --only-data-classes"
     switches = "--dual-domain sas --eupea absolute --proposals upright"
     command = [SKEWBOX, "train", "--data", drawn, "-o", tmp_path / "shared"]
     result = subprocess.run(
@@ -142,7 +150,9 @@ def test_torchrun_trains_the_same_model_as_our_own_processes(drawn, tmp_path):
     assert_onnx_matches_torch(tmp_path / "shared")
 
     changes = {"dual_domain": "sas", "eupea": "absolute", "proposal_coding": "upright"}
-    own = trained(tmp_path / "own", drawn, batch_size=16, **changes).detector.state_dict()
+    own = trained(
+        tmp_path / "own", drawn, batch_size=16, only=True, **changes
+    ).detector.state_dict()
     assert_same(safetensors.torch.load_file(tmp_path / "shared" / WEIGHTS_FILE), dict(own))
 
 
