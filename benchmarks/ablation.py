@@ -9,8 +9,8 @@ import argparse
 import subprocess
 from pathlib import Path
 
-from skewbox.model.card import CARD_FILE, read_card
-from skewbox.model.training.checkpoint import CHECKPOINT_FILE
+from skewbox.model.engine.run import CHECKPOINT_FILE
+from skewbox.model.store.card import CARD_FILE, read_card
 
 # A name, then --dual-domain, --eupea and --seed. The last shows the noise.
 ARMS = [

@@ -6,7 +6,6 @@ DATA holds the data sets that recipes/nano.yaml names, each in DOTA's layout wit
 """
 
 import argparse
-import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -16,17 +15,15 @@ from statistics import mean
 import numpy as np
 from PIL import Image, ImageDraw
 
-from skewbox.model.boxes import canonical, corners, upright_hulls
-from skewbox.model.card import COMMON_CLASS_SIZE, ModelCard
-from skewbox.model.data.dota import read_label_file
-from skewbox.model.data.labelled import too_short_to_label
-from skewbox.model.detections import Detections
-from skewbox.model.scoring import rank_by_class
-from skewbox.service.scene.preview import COLOURS
-
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from support.geometry import feature_boxes
-from support.processes import serving
+from harness.geometry import feature_boxes
+from harness.processes import serving
+from skewbox.model.data.samples import too_short_to_label
+from skewbox.model.engine.metrics import rank_by_class
+from skewbox.model.store.card import COMMON_CLASS_SIZE, ModelCard
+from skewbox.model.structures.boxes import canonical, corners, upright_hulls
+from skewbox.model.structures.detections import Detections
+from skewbox.service.datasets.dota import read_label_file
+from skewbox.service.writers.preview import COLOURS
 
 SETS = ("hrsc-ships", "spot-tanks", "pleiades-aircraft", "planet-ships", "wilderness", "isaid")
 HRSC_MIN_LENGTH = 60

@@ -11,15 +11,14 @@ from pathlib import Path
 
 import cv2
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from skewbox.model.card import BUNDLED_MODEL, read_card
-from skewbox.model.data.crops import CropSampler
-from skewbox.model.data.labelled import TrainingSet
-from skewbox.model.data.reading import Reading
-from skewbox.model.training.recipe import RECIPES
-from skewbox.service.learning.datasets import SCORING_SPLITS, Dataset
-from skewbox.service.learning.images import PixelStore, served_size, training_images
-from support.processes import serving, skewbox
+from harness.processes import serving, skewbox
+from skewbox.model.data.augmentation import CropSampler
+from skewbox.model.data.options import DatasetOptions
+from skewbox.model.data.samples import TrainingSet
+from skewbox.model.engine.recipe import RECIPES
+from skewbox.model.store.card import BUNDLED_MODEL, read_card
+from skewbox.service.datasets.dataset import SCORING_SPLITS, Dataset
+from skewbox.service.datasets.images import PixelStore, served_size, training_images
 
 CROPS = 500
 
@@ -54,13 +53,13 @@ def until_ready(folder):
 def loading(folder):
     """Seconds to read the labels, and crops a second on one core before and after decoding."""
     started, card = time.perf_counter(), read_card(BUNDLED_MODEL)
-    dataset, store = Dataset(folder, Reading()), PixelStore(folder / ".pixels")
+    dataset, store = Dataset(folder, DatasetOptions()), PixelStore(folder / ".pixels")
     images = [
         image
         for sample in dataset.read(dataset.find_split(None, SCORING_SPLITS))
         for image in training_images(sample, served_size(sample, card), card.classes, store)
     ]
-    size, augmentation = card.detector.training_size, RECIPES["nano"].augmentation
+    size, augmentation = card.network.training_size, RECIPES["nano"].augmentation
     crops = CropSampler([TrainingSet(images)], size=size, augmentation=augmentation, seed=0)
     ready = time.perf_counter() - started
     rates = [CROPS / seconds(lambda: [crops[i] for i in range(CROPS)]) for _ in range(2)]

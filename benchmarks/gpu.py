@@ -17,7 +17,6 @@ from pathlib import Path
 from types import ModuleType
 
 ROOT = Path(__file__).resolve().parents[1]
-sys.path.insert(0, str(ROOT / "tests"))
 sys.modules["skewbox"] = ModuleType("skewbox")
 sys.modules["skewbox"].__path__ = [str(ROOT)]
 
@@ -38,20 +37,20 @@ def passes(name, check, *arguments):
 
 
 def kernel_and_plugin_checks():
-    checks = list(import_module("support.kernel_checks").CHECKS)
+    checks = list(import_module("harness.kernel_checks").CHECKS)
     library = next(filter(find_spec, ("tensorrt", "tensorrt_lean", "tensorrt_rtx")), None)
     if library is None:
         print("skipped the plugins: no TensorRT package is installed")
         return checks
     sys.modules["tensorrt"] = import_module(library)
-    return checks + import_module("support.plugin_checks").CHECKS
+    return checks + import_module("harness.plugin_checks").CHECKS
 
 
 def plain_eager(model, device):
     """The detector as it was trained: float32, nothing folded, no graph, one thread."""
     from skewbox.export.runtimes.pytorch import TorchRuntime
-    from skewbox.model.network.detector import Head, Trunk
-    from skewbox.model.weights import load_detector
+    from skewbox.model.modeling.detector import Head, Trunk
+    from skewbox.model.store.weights import load_detector
 
     runtime, detector = TorchRuntime(model, "fp32", device), load_detector(model).to(device)
     runtime.trunk, runtime.head, runtime.streams = Trunk(detector), Head(detector), 1
@@ -61,9 +60,8 @@ def plain_eager(model, device):
 def check_and_time(preset, model, device):
     import torch
 
-    from skewbox.export.comparison import compare, generated_tiles, tiles_per_second
-    from skewbox.export.runtimes.cuda_graphs import CudaGraphRuntime
-    from skewbox.export.runtimes.pytorch import TorchRuntime
+    from skewbox.export.runtimes.pytorch import CudaGraphRuntime, TorchRuntime
+    from skewbox.export.validation import compare, generated_tiles, tiles_per_second
 
     side, seconds = (1024, 3) if device == "cuda" else (256, 0)
     torch.backends.cudnn.allow_tf32 = True
@@ -95,9 +93,9 @@ def main():
     device = "cpu" if arguments.rehearse else "cuda"
     os.environ["TRITON_INTERPRET"] = str(int(arguments.rehearse))
 
-    from skewbox.export.gpu import gpu_identity
-    from skewbox.model.card import BUNDLED_MODEL
-    from support.models import random_model
+    from harness.models import random_model
+    from skewbox.export.hardware import gpu_identity
+    from skewbox.model.store.card import BUNDLED_MODEL
 
     if not (arguments.rehearse or gpu_identity()):
         sys.exit("no NVIDIA GPU was found; --rehearse runs on the CPU")

@@ -7,7 +7,6 @@ Each scene is read, tiled, merged, located and written as GeoJSON.
 
 import argparse
 import functools
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -16,17 +15,16 @@ import numpy as np
 from affine import Affine
 from scenes import mosaic
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+from harness.ground import PLACES
+from harness.painted import write_raster
 from skewbox.export.runtimes.base import TileResult
-from skewbox.model.card import BUNDLED_MODEL, read_card
-from skewbox.model.detections import Detections
-from skewbox.service.scene.batcher import Batcher
-from skewbox.service.scene.formats import write_answer
-from skewbox.service.scene.options import DetectOptions
-from skewbox.service.scene.pipeline import detect
-from skewbox.service.scene.raster import Source
-from support.ground import PLACES
-from support.painted import write_raster
+from skewbox.model.store.card import BUNDLED_MODEL, read_card
+from skewbox.model.structures.detections import Detections
+from skewbox.service.inference.batcher import Batcher
+from skewbox.service.inference.options import DetectOptions
+from skewbox.service.inference.pipeline import detect
+from skewbox.service.io.sources import Source
+from skewbox.service.writers import write_result
 
 LOCATED = dict(zip(("crs", "transform"), PLACES["utm"], strict=True))
 TILED = {"tiled": True, **LOCATED}
@@ -74,9 +72,9 @@ def measure(path, runtime):
         for _ in range(3):
             started = time.perf_counter(), time.process_time()
             answer = detect(Source(path, path.name), batcher, DetectOptions())
-            sum(map(len, write_answer(answer, "geojson")))
+            sum(map(len, write_result(answer, "geojson")))
             runs.append((time.perf_counter() - started[0], time.process_time() - started[1]))
-    return *min(runs), len(answer.features.detections)
+    return *min(runs), len(answer.detections)
 
 
 def main():

@@ -28,18 +28,17 @@ import rasterio
 from PIL import Image
 from scenes import mosaic
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from skewbox.model.card import BUNDLED_MODEL, read_card
+from harness import jobs
+from harness.jobs import finished, located, objects, reaches, results, submit
+from harness.painted import write_raster
+from harness.processes import serving, wait_until
+from harness.remote import http_site
+from skewbox.model.store.card import BUNDLED_MODEL, read_card
 from skewbox.service.cli.shared import chosen_runtime
-from skewbox.service.scene.batcher import Batcher
-from skewbox.service.scene.options import DetectOptions
-from skewbox.service.scene.plan import open_plan
-from skewbox.service.scene.raster import Source
-from support import jobs
-from support.jobs import finished, located, objects, reaches, results, submit
-from support.painted import write_raster
-from support.processes import serving, wait_until
-from support.remote import http_site
+from skewbox.service.inference.batcher import Batcher
+from skewbox.service.inference.options import DetectOptions
+from skewbox.service.inference.plan import open_plan
+from skewbox.service.io.sources import Source
 
 
 def scene(folder, images, side):

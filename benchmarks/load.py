@@ -18,12 +18,11 @@ from pathlib import Path
 import httpx
 import numpy as np
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from support.geometry import random_boxes
-from support.painted import paint, write_raster
-from support.processes import serving, wait_until
-from support.remote import http_site
-from support.sidecars import UTM, write_sidecars
+from harness.geometry import random_boxes
+from harness.painted import paint, write_raster
+from harness.processes import serving, wait_until
+from harness.remote import http_site
+from harness.sidecars import UTM, write_sidecars
 
 MOST_GROWTH_MB = 100
 

@@ -16,21 +16,21 @@ import numpy as np
 import shapely
 import torch
 
-from skewbox.export.onnx_export import export_onnx
-from skewbox.export.runtimes.onnx_cpu import OnnxCpuRuntime
+from skewbox.export.onnx.export import export_onnx
+from skewbox.export.runtimes.onnx import OnnxCpuRuntime
 from skewbox.export.runtimes.pytorch import TorchRuntime
-from skewbox.model.card import ModelCard, write_card
 from skewbox.model.config import PRESETS
-from skewbox.model.data.crops import Crop, Pane
-from skewbox.model.data.reading import Reading
-from skewbox.model.network.detector import Detector
-from skewbox.model.scoring import rank_by_class
-from skewbox.model.training.recipe import RECIPES
-from skewbox.model.training.trainer import Trainer
-from skewbox.model.weights import save_weights
-from skewbox.service.learning.datasets import Dataset
-from skewbox.service.scene.raster import Source
-from skewbox.service.scene.scene import open_scene
+from skewbox.model.data.augmentation import Crop, Pane
+from skewbox.model.data.options import DatasetOptions
+from skewbox.model.engine.metrics import rank_by_class
+from skewbox.model.engine.recipe import RECIPES
+from skewbox.model.engine.trainer import Trainer
+from skewbox.model.modeling.detector import OrientedRcnn
+from skewbox.model.store.card import ModelCard, write_card
+from skewbox.model.store.weights import save_weights
+from skewbox.service.datasets.dataset import Dataset
+from skewbox.service.io.sources import Source
+from skewbox.service.raster.reader import open_scene
 
 CLASSES = ("plane", "ship", "large-vehicle", "tennis-court")
 SIDE = 192
@@ -48,7 +48,7 @@ class FixedCrops:
 
 def choose_crops(data):
     """For each class, the first image whose corner holds three to eight sizeable objects."""
-    dataset, crops = Dataset(data, Reading()), {}
+    dataset, crops = Dataset(data, DatasetOptions()), {}
     for path, read in dataset.layout.splits[dataset.find_split(None, ("train", ""))].items():
         objects = read((0, 0)).within(shapely.box(0, 0, SIDE, SIDE)).objects(CLASSES)
         clear = objects[~objects.difficult]
@@ -86,7 +86,7 @@ def main():
     rois = recipe.rois.model_copy(update={"count": 64})
     brief = {"batch_size": 1, "warmup_steps": 20, "proposals_per_level": 300, "rois": rois}
     trainer = Trainer(
-        detector=Detector(config=config, class_count=len(CLASSES), pretrained=True),
+        detector=OrientedRcnn(config=config, class_count=len(CLASSES), pretrained=True),
         crops=FixedCrops(crops),
         recipe=recipe.model_copy(update=brief),
         steps=arguments.steps,

@@ -24,12 +24,10 @@ from pathlib import Path
 
 from scenes import mosaic, post
 
+from harness.ground import PLACES
+from harness.painted import write_raster
+from harness.processes import serving, skewbox
 from skewbox.service.cli.shared import chosen_runtime
-
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from support.ground import PLACES
-from support.painted import write_raster
-from support.processes import serving, skewbox
 
 SCENE, TILE, CHIP = 4096, 1024, 512
 CHIP_REPEATS = 20
@@ -78,7 +76,7 @@ class Bench:
 
     @cached_property
     def r50(self):
-        from support.models import random_model
+        from harness.models import random_model
 
         if self.arguments.orcnn:
             return shutil.copytree(self.arguments.orcnn, self.folder / "r50")
@@ -123,7 +121,7 @@ def orcnn(bench, precision="fp32"):
 
 
 def orcnn_int8(bench):
-    from skewbox.export.int8.trunk import export_int8
+    from skewbox.export.onnx.quantization import export_int8
 
     export_int8(bench.r50, [bench.pixels[-CHIP:, -CHIP:], bench.pixels[:CHIP, -CHIP:]])
     return orcnn(bench, "int8")

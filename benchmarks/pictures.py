@@ -17,10 +17,9 @@ import rasterio
 import rasterio.shutil
 from rasterio.windows import Window
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from support.browser import chromium, replace_boxes
-from support.jobs import finished, submit
-from support.processes import serving
+from harness.browser import chromium, replace_boxes
+from harness.jobs import finished, submit
+from harness.processes import serving
 
 SIDES = (4096, 12_952)
 REPEATS = 8

@@ -6,7 +6,6 @@ Each file goes through the whole pipeline in a new process. Linux only.
 """
 
 import re
-import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -18,15 +17,14 @@ import rasterio
 import rasterio.shutil
 from rasterio.windows import Window
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+from harness.painted import PaintRuntime
 from skewbox.export.runtimes.base import TileResult
-from skewbox.model.detections import Detections
-from skewbox.service.scene.batcher import Batcher
-from skewbox.service.scene.options import DetectOptions
-from skewbox.service.scene.pipeline import detect
-from skewbox.service.scene.raster import Source
-from skewbox.service.scene.sources.supervision import Supervisor, supervised
-from support.painted import PaintRuntime
+from skewbox.model.structures.detections import Detections
+from skewbox.service.core.limits import Supervisor, supervised
+from skewbox.service.inference.batcher import Batcher
+from skewbox.service.inference.options import DetectOptions
+from skewbox.service.inference.pipeline import detect
+from skewbox.service.io.sources import Source
 
 FILES = [
     ("PNG", 4096, 4096),

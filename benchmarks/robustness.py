@@ -14,15 +14,15 @@ from statistics import mean
 import numpy as np
 from PIL import Image
 
-from skewbox.model.boxes import bounds
-from skewbox.model.card import COMMON_CLASS_SIZE
-from skewbox.model.data.dota import read_label_file
-from skewbox.model.scoring import rank_by_class
+from skewbox.model.engine.metrics import rank_by_class
+from skewbox.model.store.card import COMMON_CLASS_SIZE
+from skewbox.model.structures.boxes import bounds
 from skewbox.service.cli.shared import chosen_runtime
-from skewbox.service.scene.batcher import Batcher
-from skewbox.service.scene.options import DetectOptions
-from skewbox.service.scene.pipeline import detect
-from skewbox.service.scene.raster import Source
+from skewbox.service.datasets.dota import read_label_file
+from skewbox.service.inference.batcher import Batcher
+from skewbox.service.inference.options import DetectOptions
+from skewbox.service.inference.pipeline import detect
+from skewbox.service.io.sources import Source
 
 CAR_METRES, LEAST_CARS = 4.5, 3
 # Metres a pixel of the image, and the option `scale`.
@@ -60,7 +60,7 @@ class Bench:
             changed.save(file)
             answer = detect(Source(file, path.name), self.batcher, DetectOptions(**options))
             file.unlink()
-            found, scale = answer.features.detections, changed.width / image.width
+            found, scale = answer.detections, changed.width / image.width
             return replace(found, boxes=found.boxes / [*[scale] * 4, 1]), self.truth[path]
 
         with ThreadPoolExecutor(2 * self.batcher.runtime.streams) as pool:

@@ -13,7 +13,6 @@ import os
 import re
 import statistics
 import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -21,10 +20,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from support.ground import PLACES
-from support.painted import write_raster
-from support.processes import serving
+from harness.ground import PLACES
+from harness.painted import write_raster
+from harness.processes import serving
 
 
 def by_objects(folder):

@@ -11,7 +11,7 @@ from pathlib import Path
 from scenes import mosaic
 
 from skewbox.service.cli.shared import chosen_runtime
-from skewbox.service.scene.batcher import Batcher
+from skewbox.service.inference.batcher import Batcher
 
 SIDE, COUNT = 1024, 8
 

@@ -96,6 +96,12 @@ class DetectorConfig(Record):
     head_width: int = 1024
     head_sees_geometry: bool = False
 
+    # Further pairs of proposal and box heads on the same features, each as the indices of the
+    # classes that it finds. A class belongs to the last head that has it.
+    added_heads: tuple[tuple[int, ...], ...] = ()
+    # With added heads, how many of the classes the first one scores.
+    first_head_classes: int | None = None
+
     selection: Selection = Selection()
 
 

@@ -2,7 +2,7 @@
 
 
 class SkewboxError(Exception):
-    """Shown to the user as one line, without a traceback."""
+    """A failure that is shown to the user as one line, without a traceback."""
 
 
 class ModelError(SkewboxError):

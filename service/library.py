@@ -4,25 +4,24 @@ import io
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pydantic_core import from_json, to_json
 
-from skewbox.export.backends import load_runtime
+from skewbox.export.selection import load_runtime
 from skewbox.model.files import replacing
-from skewbox.model.hub import find_model
-from skewbox.service.scene import pipeline
-from skewbox.service.scene.arrays import array_source
-from skewbox.service.scene.batcher import Batcher
-from skewbox.service.scene.errors import OptionError, UnknownFormatError
-from skewbox.service.scene.features import PIXEL_CRS
-from skewbox.service.scene.formats import FORMATS, format_of, write_answer
-from skewbox.service.scene.location import LONGITUDE_LATITUDE
-from skewbox.service.scene.options import DetectOptions
-from skewbox.service.scene.raster import Source
-from skewbox.service.settings import Settings
+from skewbox.model.store.hub import find_model
+from skewbox.service.core.errors import OptionError, UnknownFormatError
+from skewbox.service.core.settings import Settings
+from skewbox.service.geo.georeferencing import LONGITUDE_LATITUDE, PIXEL_CRS
+from skewbox.service.inference import pipeline
+from skewbox.service.inference.batcher import Batcher
+from skewbox.service.inference.options import DetectOptions
+from skewbox.service.inference.results import SceneResult
+from skewbox.service.io.sources import Source
+from skewbox.service.raster.arrays import array_source
+from skewbox.service.writers import FORMATS, format_of, write_result
 
 if TYPE_CHECKING:
     from geopandas import GeoDataFrame
@@ -35,50 +34,50 @@ PathName = str | os.PathLike[str]
 class Result:
     """The objects in one image, best score first. Iterating gives GeoJSON features."""
 
-    def __init__(self, answer: pipeline.Answer) -> None:
-        self._answer = answer
+    def __init__(self, result: SceneResult) -> None:
+        self._result = result
 
     @property
     def metadata(self) -> dict[str, Any]:
-        return self._answer.metadata.model_dump(mode="json")
+        return self._result.metadata.model_dump(mode="json")
 
     @property
     def counts(self) -> dict[str, int]:
-        return dict(self._answer.metadata.counts)
+        return dict(self._result.metadata.counts)
 
     @property
     def crs(self) -> str | None:
-        """Of the geometry. None for pixels, as GeoPandas has it."""
-        crs = self._answer.metadata.crs
+        """The geometry's coordinate system. None for pixels, as GeoPandas has it."""
+        crs = self._result.metadata.crs
         return None if crs == PIXEL_CRS else crs
 
     @property
     def __geo_interface__(self) -> dict[str, Any]:
-        return from_json(b"".join(write_answer(self._answer, "geojson")))
+        return from_json(b"".join(write_result(self._result, "geojson")))
 
     def __len__(self) -> int:
-        return len(self._answer.features.detections)
+        return len(self._result.detections)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         return iter(self.__geo_interface__["features"])
 
     def __repr__(self) -> str:
-        warnings = self._answer.metadata.warnings
+        warnings = self._result.metadata.warnings
         return f"Result(counts={self.counts}, crs={self.crs!r}, warnings={warnings})"
 
     def to_geopandas(self) -> "GeoDataFrame":
-        """With its coordinate system, and with every column even when nothing was found."""
+        """Makes a GeoDataFrame with its system, and with every column even if nothing was found."""
         import geopandas
 
-        return geopandas.read_parquet(io.BytesIO(b"".join(write_answer(self._answer, "parquet"))))
+        return geopandas.read_parquet(io.BytesIO(b"".join(write_result(self._result, "parquet"))))
 
     def save(self, path: PathName, format: str | None = None) -> None:
-        """In the format that the suffix stands for, unless one is named."""
+        """Writes a file in the format that its suffix stands for, unless one is named."""
         path = Path(path).expanduser()
         if (name := format or format_of(path)) is None:
             suffixes = ", ".join(known.suffix for known in FORMATS.values())
             raise OptionError(f"{path} names no format; end it in one of {suffixes}, or set format")
-        pieces = write_answer(self._answer, name)
+        pieces = write_result(self._result, name)
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as partial, partial.open("wb") as file:
             file.writelines(pieces)
@@ -104,7 +103,7 @@ class Detector:
         self._runtime = load_runtime(
             folder, settings.engine_cache, settings.backend, settings.precision
         )
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -132,17 +131,12 @@ class Detector:
             crs, output_crs = None, crs
         parsed = DetectOptions.parse(crs=_crs_name(output_crs), aoi=_geojson(aoi), **options)
         # The batcher's threads last no longer than the call.
-        with (
-            _source(image, band_axis, transform, crs) as source,
-            self._turn,
-            Batcher(self._runtime) as batcher,
-        ):
+        source = _source(image, band_axis, transform, crs)
+        with self._lock, Batcher(self._runtime) as batcher:
             return Result(pipeline.detect(source, batcher, parsed))
 
 
-def _source(
-    image: Any, band_axis: int | None, transform: "Affine | None", crs: Any
-) -> AbstractContextManager[Source]:
+def _source(image: Any, band_axis: int | None, transform: "Affine | None", crs: Any) -> Source:
     if hasattr(image, "__array__"):
         return array_source(image, band_axis=band_axis, transform=transform, crs=crs)
     if not isinstance(image, str | os.PathLike):
@@ -152,7 +146,7 @@ def _source(
             "a file records its own bands and location: leave out transform and band_axis, and "
             "give only one of crs and output_crs"
         )
-    return nullcontext(Source(Path(image).expanduser(), os.fspath(image)))
+    return Source(Path(image).expanduser(), os.fspath(image))
 
 
 def _crs_name(crs: Any) -> str | None:

@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from skewbox.export.gpu import gpu_identity
-from skewbox.model.card import BUNDLED_MODEL
+from skewbox.export.hardware import gpu_identity
+from skewbox.model.store.card import BUNDLED_MODEL
 
 # No test may reach beyond loopback, even by a library's default.
 os.environ.update(ORT_DISABLE_TELEMETRY="1", AWS_EC2_METADATA_DISABLED="true", PROJ_NETWORK="OFF")
@@ -24,7 +24,7 @@ def real_data():
 @pytest.fixture(scope="session")
 def server(tmp_path_factory):
     """The bundled model behind a real `skewbox serve`, with default settings."""
-    from support.processes import serving
+    from harness.processes import serving
 
     with serving(tmp_path_factory.mktemp("server")) as running:
         yield running
@@ -33,7 +33,7 @@ def server(tmp_path_factory):
 @pytest.fixture(scope="session")
 def paper_model(tmp_path_factory):
     """The papers' architecture with both additions, narrowed so that it exports quickly."""
-    from support.models import random_model
+    from harness.models import random_model
 
     narrow = {"backbone": "resnet18", "channels": 16, "head_width": 32, "eupea": "full"}
     return random_model(tmp_path_factory.mktemp("paper"), "ad3i-r50", exported=True, **narrow)
@@ -47,8 +47,8 @@ def model(request):
 @pytest.fixture(scope="session")
 def painted():
     """A batcher whose runtime finds painted rectangles exactly."""
-    from skewbox.service.scene.batcher import Batcher
-    from support.painted import PaintRuntime
+    from harness.painted import PaintRuntime
+    from skewbox.service.inference.batcher import Batcher
 
     with Batcher(PaintRuntime()) as batcher:
         yield batcher

@@ -14,10 +14,11 @@ import yaml
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from skewbox.service.settings import Settings
-from support.processes import serving, skewbox
+from harness.processes import serving, skewbox
+from skewbox.service.core.settings import Settings
+from support.paths import ROOT
 
-ROOT = Path(__file__).parents[1]
+pytestmark = pytest.mark.slow
 
 
 def services(*options, **variables):

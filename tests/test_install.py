@@ -3,21 +3,23 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-from support.geometry import random_boxes
-from support.painted import paint, write_raster
-from support.processes import serving
+from harness.geometry import random_boxes
+from harness.painted import paint, write_raster
+from harness.processes import serving
+from support.paths import ROOT
 
-ROOT = Path(__file__).parents[1]
 SOURCE_URL = f"git+{ROOT.as_uri()}"
 
-pytestmark = pytest.mark.skipif(
-    not os.environ.get("SKEWBOX_TEST_INSTALL"),
-    reason="downloads every dependency: set SKEWBOX_TEST_INSTALL=1",
-)
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(
+        not os.environ.get("SKEWBOX_TEST_INSTALL"),
+        reason="downloads every dependency: set SKEWBOX_TEST_INSTALL=1",
+    ),
+]
 
 
 @pytest.fixture(scope="module")

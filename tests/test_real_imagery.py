@@ -8,17 +8,19 @@ import pytest
 import shapely
 from PIL import Image
 
-from skewbox.export.runtimes.onnx_cpu import OnnxCpuRuntime
+from harness.geometry import feature_boxes, matched_share
+from harness.ground import PLACES, assert_agrees_with_pyproj
+from harness.painted import write_raster
+from harness.processes import skewbox
+from skewbox.export.runtimes.onnx import OnnxCpuRuntime
 from skewbox.export.runtimes.pytorch import TorchRuntime
-from skewbox.model.card import BUNDLED_MODEL, read_card
-from skewbox.model.data.dota import read_label_file
-from skewbox.model.data.labelled import Objects
-from skewbox.model.detections import Detections
-from skewbox.model.scoring import rank_by_class
-from support.geometry import feature_boxes, matched_share
-from support.ground import PLACES, assert_agrees_with_pyproj
-from support.painted import write_raster
-from support.processes import skewbox
+from skewbox.model.data.samples import Objects
+from skewbox.model.engine.metrics import rank_by_class
+from skewbox.model.store.card import BUNDLED_MODEL, read_card
+from skewbox.model.structures.detections import Detections
+from skewbox.service.datasets.dota import read_label_file
+
+pytestmark = pytest.mark.slow
 
 COMMON = "small-vehicle ship large-vehicle plane storage-tank harbor tennis-court swimming-pool"
 

@@ -6,10 +6,10 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from skewbox.model.boxes import Floats, Ints, Pixels
-from skewbox.model.card import ModelCard
 from skewbox.model.config import Precision
-from skewbox.model.detections import Detections, select_detections, select_proposals
+from skewbox.model.store.card import ModelCard
+from skewbox.model.structures.boxes import Floats, Ints, Pixels
+from skewbox.model.structures.detections import Detections, select_detections, select_proposals
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Runtime(Protocol):
 
 
 class TrunkOutputs(NamedTuple):
-    """Shaped (B, positions, C), (B, levels, count, 5) and (B, levels, count), best first."""
+    """The trunk's outputs: (B, positions, C), (B, levels, count, 5) and (B, levels, count)."""
 
     pyramid: Floats
     proposals: Floats
@@ -56,7 +56,7 @@ class BaseRuntime(ABC):
 
 
 class TwoStageRuntime(BaseRuntime):
-    """Unless a subclass does better, selects proposals on the host and refines only those."""
+    """A runtime that, by default, selects proposals on the host and refines only those."""
 
     @abstractmethod
     def run_trunk(self, tiles: Pixels) -> TrunkOutputs: ...
@@ -66,7 +66,7 @@ class TwoStageRuntime(BaseRuntime):
         """Boxes (B, R, 5) and class scores (B, R, classes)."""
 
     def detect(self, tiles: Pixels) -> list[TileResult]:
-        selection, tile_shape = self.card.detector.selection, np.array(tiles.shape[1:3], np.int64)
+        selection, tile_shape = self.card.network.selection, np.array(tiles.shape[1:3], np.int64)
         cap, results = selection.max_proposals, []
         for pyramid, proposals, proposal_scores in zip(*self.run_trunk(tiles), strict=True):
             rois, scores = select_proposals(proposals, proposal_scores, selection)
@@ -77,8 +77,3 @@ class TwoStageRuntime(BaseRuntime):
             best_cut = max(proposal_scores[:, -1].max(), scores[cap:].max(initial=0))
             results.append(TileResult(found, bool(best_cut > selection.crowded_score)))
         return results
-
-
-def gpu_batch_size(card: ModelCard) -> int:
-    """A power of two: 16 for nano and 4 for the papers' models, which is a few gigabytes."""
-    return min(16, 1 << max(0, (1024 // card.detector.channels).bit_length() - 1))

@@ -5,12 +5,12 @@ from pathlib import Path
 import numpy as np
 
 from skewbox.export.runtimes.base import BaseRuntime, TileResult
-from skewbox.export.runtimes.sessions import Sessions
-from skewbox.model.boxes import Floats, Pixels, canonical
-from skewbox.model.card import YOLO_FILE, YoloCard, model_file
+from skewbox.export.runtimes.onnx import Sessions
 from skewbox.model.config import SCORE_FLOOR
-from skewbox.model.detections import Detections
-from skewbox.model.gaussian_nms import gaussian_nms
+from skewbox.model.store.card import YOLO_FILE, ModelCard, model_file
+from skewbox.model.structures.boxes import Floats, Pixels, canonical
+from skewbox.model.structures.detections import Detections
+from skewbox.model.structures.nms import probiou_nms
 
 # What these models are padded with and suppressed at by the library that trains them.
 _GREY = 114 / 255
@@ -21,7 +21,8 @@ _CROWDED_SCORE = 0.2
 class YoloRuntime(BaseRuntime):
     """A tile that is smaller than the graph's fixed shape is padded."""
 
-    def __init__(self, folder: Path, card: YoloCard, sessions: Sessions) -> None:
+    def __init__(self, folder: Path, card: ModelCard, sessions: Sessions) -> None:
+        assert card.yolo is not None
         self.card, self._graph, self._sessions = card, card.yolo, sessions
         self.backend, self.streams = sessions.backend, sessions.streams
         self.batch_size = card.yolo.batch
@@ -59,7 +60,7 @@ class YoloRuntime(BaseRuntime):
         found = found[np.flatnonzero(sound)]
         found = Detections(canonical(found.boxes), found.scores, found.labels)
         if self._graph.output == "anchors":
-            order = gaussian_nms(found.boxes, found.scores, found.labels, _MAX_LIKENESS)
+            order = probiou_nms(found.boxes, found.scores, found.labels, _MAX_LIKENESS)
         else:
             order = np.argsort(-found.scores, kind="stable")
         return TileResult(found[order], crowded)

@@ -15,7 +15,7 @@ def _filter(x: Tensor, response: Tensor, gate: Tensor) -> Tensor:
 
 @_filter.register_kernel("cuda")
 def _filter_with_triton(x: Tensor, response: Tensor, gate: Tensor) -> Tensor:
-    from skewbox.model.ops.kernels.fft_filter import launch_fft_filter
+    from skewbox.model.ops.triton_kernels import launch_fft_filter
 
     filtered = _empty_filtered(x, response, gate)
     launch_fft_filter(x, response, gate, filtered)
@@ -77,7 +77,7 @@ def _column_weights(x: Tensor) -> Tensor:
 
 
 def _basis(length: int, bins: int, like: Tensor) -> tuple[Tensor, Tensor]:
-    """Cosine and sine of 2π·position·bin/length, each (length, bins)."""
+    """Returns the cosine and sine of 2π·position·bin/length, each (length, bins)."""
     positions = torch.arange(length, device=like.device)[:, None]
     products = positions * torch.arange(bins, device=like.device)
     # Whole turns are removed in integers, where it costs no precision.

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from skewbox.model.nms import rotated_nms
+from skewbox.model.structures.nms import rotated_nms
 
 
 @torch.library.custom_op("skewbox::rotated_nms_mask", mutates_args=(), device_types="cpu")
@@ -24,7 +24,7 @@ def rotated_nms_mask(boxes: Tensor, groups: Tensor, counts: Tensor, max_iou: flo
 
 @rotated_nms_mask.register_kernel("cuda")
 def _with_triton(boxes: Tensor, groups: Tensor, counts: Tensor, max_iou: float) -> Tensor:
-    from skewbox.model.ops.kernels.nms import launch_nms
+    from skewbox.model.ops.triton_kernels import launch_nms
 
     return launch_nms(boxes, groups, counts, max_iou)
 

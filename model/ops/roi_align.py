@@ -1,29 +1,13 @@
 """Rotated RoIAlign over all pyramid levels at once, as a weighted gather from one table."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-
-class RoiGrid(NamedTuple):
-    """Where an RoI is sampled. Each level has twice the stride of the one before."""
-
-    finest_stride: int
-    levels: int
-    size: int
-    samples: int
-    finest_size: float
-    pixel_shift: float
-
-    def pooled_shape(self, table: Tensor, rois: Tensor) -> tuple[int, ...]:
-        return *rois.shape[:2], self.size**2, table.shape[2]
-
-    def as_arguments(self) -> tuple[list[int], list[float]]:
-        """In types that a torch op accepts."""
-        return list(self[:4]), list(self[4:])
+from skewbox.model.ops.roi_align_numba import RoiGrid
 
 
 def pack_levels(levels: Sequence[Tensor]) -> Tensor:
@@ -137,7 +121,7 @@ def _scatter(
 def _pool_with_triton(
     table: Tensor, rois: Tensor, tile_shape: Tensor, counts: list[int], lengths: list[float]
 ) -> Tensor:
-    from skewbox.model.ops.kernels.roi_align import launch_roi_align
+    from skewbox.model.ops.triton_kernels import launch_roi_align
 
     pooled = _empty_pooled(table, rois, tile_shape, counts, lengths)
     launch_roi_align(
@@ -155,7 +139,7 @@ def _scatter_with_triton(
     counts: list[int],
     lengths: list[float],
 ) -> None:
-    from skewbox.model.ops.kernels.roi_align import launch_roi_align
+    from skewbox.model.ops.triton_kernels import launch_roi_align
 
     grid = _grid(counts, lengths)
     launch_roi_align(table, rois.contiguous(), tile_shape, pooled.contiguous(), grid, backward=True)
@@ -175,7 +159,10 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    """RoIs get no gradient. The sums are made in their precision, which is never half."""
+    """Returns the table's gradient.
+
+    RoIs get no gradient. The sums are made in their precision, which is never half.
+    """
     rois, tile_shape = ctx.saved_tensors
     to_table = rois.new_zeros(ctx.table_shape)
     _scatter(to_table, rois, tile_shape, gradient, *ctx.grid)

@@ -8,15 +8,13 @@ from fastapi import Depends, FastAPI, HTTPException
 from fastapi.responses import PlainTextResponse, Response
 
 from skewbox.service.api import metrics
-from skewbox.service.api.access import Gate
 from skewbox.service.api.detect import detect_router
 from skewbox.service.api.jobs import jobs_router
-from skewbox.service.api.observer import Observer
-from skewbox.service.api.problems import answer_with_problems
-from skewbox.service.api.quota import Quota
-from skewbox.service.api.turns import Traffic
-from skewbox.service.jobs.runner import Runner
-from skewbox.service.settings import Settings
+from skewbox.service.api.middleware import KeyCheck, RequestLogger
+from skewbox.service.api.responses import answer_with_problems
+from skewbox.service.core.limits import AdmissionControl, Quota
+from skewbox.service.core.settings import Settings
+from skewbox.service.jobs.scheduler import Scheduler
 from skewbox.service.web.routes import add_page
 
 _DESCRIPTION = (
@@ -34,10 +32,11 @@ class _App(FastAPI):
         return self.openapi_schema
 
 
-def create_app(settings: Settings, runner: Runner, uploads: Path) -> FastAPI:
-    batchers = {name: served.batcher for name, served in runner.models.served.items()}
-    quota, traffic = Quota(settings.max_temporary_bytes, uploads), Traffic(settings)
-    measured = metrics.Metrics(batchers, traffic, runner.store)
+def create_app(settings: Settings, scheduler: Scheduler, uploads: Path) -> FastAPI:
+    batchers = {name: served.batcher for name, served in scheduler.models.served.items()}
+    quota = Quota(settings.max_temporary_bytes, uploads)
+    admission = AdmissionControl(settings.max_requests, settings.max_scenes)
+    measured = metrics.Metrics(batchers, admission, scheduler.store)
     # FastAPI's own documentation pages would load scripts from a third party.
     app = _App(
         title="skewbox",
@@ -46,21 +45,23 @@ def create_app(settings: Settings, runner: Runner, uploads: Path) -> FastAPI:
         docs_url=None,
         redoc_url=None,
     )
-    guarded = [Depends(Gate(settings))]
+    guarded = [Depends(KeyCheck(settings))]
     answer_with_problems(app)
-    detecting = detect_router(settings, batchers, uploads, quota, traffic)
+    detecting = detect_router(settings, batchers, uploads, quota, admission)
     app.include_router(detecting, tags=["Detection"], dependencies=guarded)
-    app.include_router(jobs_router(runner, uploads, quota), tags=["Jobs"], dependencies=guarded)
-    add_page(app, settings, runner, guarded)
+    app.include_router(
+        jobs_router(scheduler, uploads, quota, admission), tags=["Jobs"], dependencies=guarded
+    )
+    add_page(app, settings, scheduler, guarded)
 
     @app.get("/healthz", tags=["Operations"])
     async def alive() -> dict[str, str]:
-        """The process is answering."""
+        """Says that the process is answering."""
         return {"status": "alive"}
 
     @app.get("/readyz", tags=["Operations"])
     async def ready() -> dict[str, str]:
-        """Every model is loaded, warm and taking tiles."""
+        """Says whether every model is loaded, warm and taking tiles."""
         if not all(batcher.running for batcher in batchers.values()):
             raise HTTPException(503, "a model is not running", {"Retry-After": "5"})
         return {"status": "ready"}
@@ -92,5 +93,5 @@ def create_app(settings: Settings, runner: Runner, uploads: Path) -> FastAPI:
             ]
         }
 
-    app.add_middleware(Observer, metrics=measured)
+    app.add_middleware(RequestLogger, metrics=measured)
     return app

@@ -1,7 +1,10 @@
 """`POST /detect`."""
 
 import asyncio
+import ctypes
+import platform
 import tempfile
+import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
@@ -14,22 +17,30 @@ from fastapi import APIRouter, Query, Request
 from fastapi.responses import Response
 from pydantic import Field
 
-from skewbox.service.api.answers import (
+from skewbox.service.api.responses import (
     PROBLEMS,
+    DetectionQuery,
     FileStream,
-    SearchQuery,
     choose_batcher,
     file_headers,
 )
-from skewbox.service.api.memory import Trimmer
-from skewbox.service.api.quota import Quota, Share
-from skewbox.service.api.turns import Traffic, Turn
 from skewbox.service.api.uploads import receive
-from skewbox.service.scene.batcher import Batcher
-from skewbox.service.scene.formats import FORMATS, write_answer
-from skewbox.service.scene.pipeline import Answer, detect
-from skewbox.service.scene.sources.supervision import naming_a_full_disk
-from skewbox.service.settings import Settings
+from skewbox.service.core.limits import (
+    AdmissionControl,
+    AdmittedRequest,
+    Quota,
+    QuotaShare,
+    naming_a_full_disk,
+)
+from skewbox.service.core.settings import Settings
+from skewbox.service.inference.batcher import Batcher
+from skewbox.service.inference.pipeline import detect
+from skewbox.service.inference.results import SceneResult
+from skewbox.service.io.sources import requested_source
+from skewbox.service.writers import FORMATS, write_result
+
+# The next request has to take the memory back, which costs a tenth of a 4096² scene's time.
+_SECONDS_BETWEEN = 10
 
 _BINARY = {"type": "string", "format": "binary"}
 _FIELDS = {
@@ -54,7 +65,19 @@ _RESPONSES: dict[int | str, dict[str, Any]] = {
 }
 
 
-class DetectQuery(SearchQuery):
+class Trimmer:
+    def __init__(self) -> None:
+        self._trim = ctypes.CDLL(None).malloc_trim if platform.libc_ver()[0] == "glibc" else None
+        self._next = 0.0
+
+    def trim_soon(self) -> None:
+        """Returns freed memory in the background. Call it from the event loop."""
+        if self._trim is not None and time.monotonic() >= self._next:
+            self._next = time.monotonic() + _SECONDS_BETWEEN
+            asyncio.get_running_loop().run_in_executor(None, self._trim, ctypes.c_size_t(0))
+
+
+class DetectQuery(DetectionQuery):
     url: str | None = Field(
         None, description="A path or URL inside SKEWBOX_INPUT_ROOTS, instead of an upload"
     )
@@ -65,7 +88,7 @@ def detect_router(
     batchers: Mapping[str, Batcher],
     uploads: Path,
     quota: Quota,
-    traffic: Traffic,
+    admission: AdmissionControl,
 ) -> APIRouter:
     router, memory = APIRouter(), Trimmer()
     # Searches have threads of their own, so that they never hold up uploads and responses.
@@ -82,32 +105,34 @@ def detect_router(
         batcher = await to_thread.run_sync(choose_batcher, query, batchers)
         resources, stopwatch = ExitStack(), request.state.stopwatch
         try:
-            resources.enter_context(traffic.place())
-            share = resources.enter_context(Share(quota))
-            turn = Turn(traffic, share, settings.max_request_seconds, stopwatch)
+            resources.enter_context(admission.place("detect"))
+            share = resources.enter_context(QuotaShare(quota))
+            admitted = AdmittedRequest(admission, share, settings.max_request_seconds, stopwatch)
             folder = await to_thread.run_sync(_temporary_folder, uploads, resources)
             with stopwatch.stage("upload"):
                 images = int(not query.url)
                 upload = await receive(request, folder, settings, share, max_images=images)
             if query.url:
-                named = await to_thread.run_sync(settings.source, query.url)
+                named = await to_thread.run_sync(
+                    requested_source, query.url, settings.input_roots, settings.limits
+                )
                 source = replace(named, scratch=folder)
             else:
                 (source,) = upload.sources
 
-            def search() -> Answer:
+            def run() -> SceneResult:
                 options = query.options(upload.aoi)
-                with turn.taken():
-                    return detect(source, batcher, options, turn.on_progress, stopwatch)
+                with admitted.running():
+                    return detect(source, batcher, options, stopwatch=stopwatch)
 
-            answer = await _while_connected(request, search, turn, threads)
+            result = await _while_connected(request, run, admitted, threads)
             kind = FORMATS[query.format]
             headers = file_headers(
                 kind.media_type,
                 PurePosixPath(source.name).stem + kind.suffix,
-                None if kind.holds_metadata else answer.metadata.warnings,
+                None if kind.holds_metadata else result.metadata.warnings,
             )
-            write = partial(write_answer, answer, query.format, folder)
+            write = partial(write_result, result, query.format, folder)
             return FileStream(write, headers, resources.pop_all())
         except BaseException:
             with CancelScope(shield=True):
@@ -125,21 +150,24 @@ def _temporary_folder(parent: Path, resources: ExitStack) -> Path:
 
 
 async def _while_connected(
-    request: Request, search: Callable[[], Answer], turn: Turn, threads: CapacityLimiter
-) -> Answer:
+    request: Request,
+    run: Callable[[], SceneResult],
+    admitted: AdmittedRequest,
+    threads: CapacityLimiter,
+) -> SceneResult:
     async def watch() -> None:
         # The body has been read, so the only message left is the disconnection.
         await request.receive()
-        turn.abandoned = True
+        admitted.abandoned = True
 
     watcher = asyncio.create_task(watch())
-    searching = asyncio.create_task(to_thread.run_sync(search, limiter=threads))
+    running = asyncio.create_task(to_thread.run_sync(run, limiter=threads))
     try:
-        return await asyncio.shield(searching)
+        return await asyncio.shield(running)
     except asyncio.CancelledError:
         # A thread cannot be cancelled, only asked to stop.
-        turn.abandoned = True
-        await asyncio.gather(searching, return_exceptions=True)
+        admitted.abandoned = True
+        await asyncio.gather(running, return_exceptions=True)
         raise
     finally:
         watcher.cancel()

@@ -18,10 +18,10 @@ from prometheus_client import (
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from skewbox.service.api.turns import Traffic
-from skewbox.service.jobs.store import Store
-from skewbox.service.scene.batcher import Batcher
-from skewbox.service.scene.stopwatch import Stage, Stopwatch
+from skewbox.service.core.limits import AdmissionControl
+from skewbox.service.core.stopwatch import Stage, Stopwatch
+from skewbox.service.inference.batcher import Batcher, TileQueue
+from skewbox.service.jobs.store import JobStore
 
 MEDIA_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 15, 60, 300, 3600)
@@ -35,11 +35,13 @@ _TALLIES = {
 
 
 class Metrics:
-    def __init__(self, batchers: Mapping[str, Batcher], traffic: Traffic, store: Store) -> None:
+    def __init__(
+        self, batchers: Mapping[str, Batcher], admission: AdmissionControl, store: JobStore
+    ) -> None:
         disable_created_metrics()
         self._registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
-        registry.register(_Readings(batchers, traffic, store))
+        registry.register(_Readings(batchers, admission, store))
         self.in_flight = Gauge(
             "skewbox_requests_in_flight", "Requests being answered", registry=registry
         )
@@ -70,7 +72,7 @@ class Metrics:
     def count(
         self, method: str, route: str, status: int, seconds: float, stopwatch: Stopwatch
     ) -> None:
-        """`route` is a template, such as /jobs/{id}."""
+        """Counts a finished request. `route` is a template, such as /jobs/{id}."""
         method = method if method in HTTPMethod.__members__ else "other"
         self._requests.labels(method, route, status).inc()
         self._seconds.labels(method, route).observe(seconds)
@@ -84,15 +86,17 @@ class Metrics:
 class _Readings(Collector):
     """Numbers that others keep, read when they are asked for."""
 
-    def __init__(self, batchers: Mapping[str, Batcher], traffic: Traffic, store: Store) -> None:
-        self._batchers, self._traffic, self._store = batchers, traffic, store
+    def __init__(
+        self, batchers: Mapping[str, Batcher], admission: AdmissionControl, store: JobStore
+    ) -> None:
+        self._batchers, self._admission, self._store = batchers, admission, store
         self._version = version("skewbox")
 
     def collect(self) -> Iterator[Metric]:
         yield from self._models()
         yield from self._queues()
         yield GaugeMetricFamily(
-            "skewbox_requests_waiting", "Requests that wait for their turn", self._traffic.waiting
+            "skewbox_requests_waiting", "Requests that wait for their turn", self._admission.waiting
         )
         jobs = GaugeMetricFamily("skewbox_jobs", "Stored jobs", labels=["status"])
         for status, count in self._store.count_by_status().items():
@@ -101,7 +105,7 @@ class _Readings(Collector):
         yield GaugeMetricFamily(
             "skewbox_jobs_paused",
             "Jobs that wait for disk space or for workers",
-            len(self._store.obstacles),
+            len(self._store.blocked_reasons),
         )
 
     def _models(self) -> Iterator[Metric]:
@@ -118,13 +122,13 @@ class _Readings(Collector):
 
     def _queues(self) -> Iterator[Metric]:
         labels = ["model", "queue"]
-        queues: dict[tuple[str, str], Batcher] = {}
+        queues: dict[tuple[str, str], TileQueue] = {}
         for name, batcher in self._batchers.items():
             queues |= {(name, "requests"): batcher, (name, "jobs"): batcher.background}
         for field, (metric, meaning) in _TALLIES.items():
             counter = CounterMetricFamily(metric, meaning, labels=labels)
             for values, queue in queues.items():
-                counter.add_metric(values, getattr(queue.tally, field))
+                counter.add_metric(values, getattr(queue.statistics, field))
             yield counter
         depth = GaugeMetricFamily(
             "skewbox_tiles_waiting", "Tiles that wait for the model", labels=labels

@@ -14,24 +14,24 @@ import numpy as np
 import uvicorn
 from starlette.types import ASGIApp
 
-from skewbox.export.backends import load_runtime
-from skewbox.export.comparison import generated_tiles
-from skewbox.model.card import model_digest
+from skewbox.export.selection import load_runtime
+from skewbox.export.validation import generated_tiles
 from skewbox.model.errors import ModelError
-from skewbox.model.nms import rotated_nms
-from skewbox.service.api.access import check_exposure
+from skewbox.model.store.card import model_digest
+from skewbox.model.structures.nms import rotated_nms
 from skewbox.service.api.app import create_app
+from skewbox.service.api.middleware import check_exposure
 from skewbox.service.api.uploads import upload_folder
-from skewbox.service.jobs.models import Models, Served, exit_for_restart
-from skewbox.service.jobs.runner import Runner
-from skewbox.service.jobs.store import Store
-from skewbox.service.logs import configure_logs
-from skewbox.service.scene.batcher import Batcher
-from skewbox.service.scene.errors import OptionError
-from skewbox.service.scene.levels import REDUCTIONS
-from skewbox.service.scene.supply import reduce_pixels
-from skewbox.service.scene.tiling import Rectangle
-from skewbox.service.settings import Settings
+from skewbox.service.core.errors import OptionError
+from skewbox.service.core.logs import configure_logs
+from skewbox.service.core.settings import Settings
+from skewbox.service.inference.batcher import Batcher, exit_for_restart
+from skewbox.service.inference.blocks import reduce_pixels
+from skewbox.service.inference.scales import REDUCTIONS
+from skewbox.service.inference.tiling import Rectangle
+from skewbox.service.io.gdal import limit_block_cache
+from skewbox.service.jobs.scheduler import Models, Scheduler, Served
+from skewbox.service.jobs.store import JobStore
 
 # What may follow SKEWBOX_SHUTDOWN_SECONDS, before the process leaves without tidying up.
 _SECONDS_TO_TIDY = 10
@@ -85,9 +85,10 @@ def _leave() -> None:
     os._exit(1)
 
 
-def serve(settings: Settings) -> None:
+def run_server(settings: Settings) -> None:
     check_exposure(settings)
     configure_logs(settings)
+    limit_block_cache()
     # Uvicorn raises SIGTERM again once it has finished, which must still unwind the stack.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     with ExitStack() as stack:
@@ -109,10 +110,10 @@ def serve(settings: Settings) -> None:
         uploads = stack.enter_context(upload_folder(settings.data_dir))
         # Each live server has a folder there.
         alone = sum(path.is_dir() for path in uploads.parent.iterdir()) == 1
-        runner = Runner(Store(settings), Models(settings, served), uploads, alone=alone)
-        app = create_app(settings, runner, uploads)
+        scheduler = Scheduler(JobStore(settings), Models(settings, served), uploads, alone=alone)
+        app = create_app(settings, scheduler, uploads)
         jobs = stack.enter_context(ExitStack())
-        jobs.enter_context(runner)
+        jobs.enter_context(scheduler)
         with suppress(KeyboardInterrupt):
             _Server(app, settings, jobs.close).run()
 

@@ -15,13 +15,11 @@ from filelock import FileLock, Timeout
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import parse_options_header
 
-from skewbox.service.api.forms import Form
-from skewbox.service.api.parts import HOW_TO_SEND, Parts
-from skewbox.service.api.quota import Share
-from skewbox.service.scene.errors import TooLargeError
-from skewbox.service.scene.sources.source import Source
-from skewbox.service.scene.sources.supervision import naming_a_full_disk
-from skewbox.service.settings import Settings
+from skewbox.service.api.multipart import HOW_TO_SEND, MultipartForm, UploadParts
+from skewbox.service.core.errors import TooLargeError
+from skewbox.service.core.limits import QuotaShare, naming_a_full_disk
+from skewbox.service.core.settings import Settings
+from skewbox.service.io.sources import Source
 
 _BYTES_A_WRITE = 1 << 20
 # An upload that brings less than this in SKEWBOX_MAX_STALL_SECONDS has stalled.
@@ -57,7 +55,7 @@ def upload_folder(data_dir: Path) -> Iterator[Path]:
 
 
 async def receive(
-    request: Request, folder: Path, settings: Settings, share: Share, *, max_images: int
+    request: Request, folder: Path, settings: Settings, share: QuotaShare, *, max_images: int
 ) -> Upload:
     """Stores images and sidecars in `folder`. With `max_images=0`, takes only `aoi`."""
     length = int(request.headers.get("content-length", 0))
@@ -65,9 +63,9 @@ async def receive(
     share.check(length)
     media_type, parameters = parse_options_header(request.headers.get("content-type"))
     try:
-        with naming_a_full_disk(), closing(Parts(folder, max_images)) as parts:
+        with naming_a_full_disk(), closing(UploadParts(folder, max_images)) as parts:
             if media_type.lower() == b"multipart/form-data":
-                form = Form(parameters.get(b"boundary"), parts.begin)
+                form = MultipartForm(parameters.get(b"boundary"), parts.begin)
                 await _pump(request, form.write, settings, share)
                 form.finish()
             elif max_images:
@@ -88,7 +86,7 @@ async def receive(
 
 
 async def _pump(
-    request: Request, write: Callable[[bytes], object], settings: Settings, share: Share
+    request: Request, write: Callable[[bytes], object], settings: Settings, share: QuotaShare
 ) -> None:
     chunks, clock = request.stream(), asyncio.get_running_loop().time
     deadline = clock() + settings.max_request_seconds

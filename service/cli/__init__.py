@@ -7,17 +7,8 @@ from typing import Annotated, NoReturn
 import typer
 
 from skewbox.model.errors import SkewboxError
-from skewbox.model.extras import EXTRAS, how_to_install
-from skewbox.service.cli import (
-    check,
-    detect,
-    evaluate,
-    export,
-    import_weights,
-    serve,
-    train,
-    worker,
-)
+from skewbox.model.host import EXTRAS, how_to_install
+from skewbox.service.cli import detect, evaluate, models, serve, train
 
 _log = logging.getLogger("skewbox")
 
@@ -55,14 +46,14 @@ def _options(
     pass
 
 
-app.command("serve")(serve.command)
+app.command("serve")(serve.serve)
 app.command("detect")(detect.command)
 app.command("train")(train.command)
 app.command("eval")(evaluate.command)
-app.command("import")(import_weights.command)
-app.command("export")(export.command)
-app.command("check")(check.command)
-app.command("worker")(worker.command)
+app.command("import")(models.import_weights)
+app.command("export")(models.export)
+app.command("check")(models.check)
+app.command("worker")(serve.worker)
 
 
 def main() -> None:
@@ -81,6 +72,6 @@ def main() -> None:
 
 
 def _fail(reason: str) -> NoReturn:
-    """Through the log, since a server's is JSON."""
+    """Exits with a message through the log, since a server's is JSON."""
     _log.critical("skewbox: %s", reason)
     sys.exit(1)

@@ -1,14 +1,26 @@
 """`skewbox detect`."""
 
+from collections import Counter
 from pathlib import Path
 from typing import Annotated, Any
 
+from rich import box
+from rich.table import Column, Table
+from rich.text import Text
 from typer import Argument, Exit, Option
 
-from skewbox.service.cli.shared import Backend, Model, Precision, chosen_runtime, loading_for_good
-from skewbox.service.scene.errors import OptionError
-from skewbox.service.scene.formats import FORMATS
-from skewbox.service.scene.options import DetectOptions
+from skewbox.service.cli.shared import (
+    Backend,
+    Model,
+    Precision,
+    chosen_runtime,
+    loading_for_good,
+    messages,
+    progress_bar,
+)
+from skewbox.service.core.errors import OptionError
+from skewbox.service.inference.options import DetectOptions
+from skewbox.service.writers import FORMATS, check_format
 
 
 def _option(name: str) -> Any:
@@ -57,15 +69,15 @@ def command(
       skewbox detect 's3://bucket/tiles/*.tif' --mosaic -o city.parquet
     """
     with loading_for_good():
-        from skewbox.model.card import model_digest
-        from skewbox.service.cli.batch import Batch
-        from skewbox.service.cli.outputs import choose_format, plan_outputs
-        from skewbox.service.cli.receipts import Receipts
-        from skewbox.service.jobs.expansion import expand
-        from skewbox.service.scene.batcher import Batcher
-        from skewbox.service.scene.plan import check_options
-        from skewbox.service.scene.sources.roots import operator_source
-        from skewbox.service.settings import Settings
+        from skewbox.model.store.card import model_digest
+        from skewbox.service.batch.inputs import expand
+        from skewbox.service.batch.local import LocalBatch
+        from skewbox.service.batch.outputs import ResumeManifest, choose_format, plan_outputs
+        from skewbox.service.core.settings import Settings
+        from skewbox.service.inference.batcher import Batcher
+        from skewbox.service.inference.plan import check_options
+        from skewbox.service.io.gdal import limit_block_cache
+        from skewbox.service.io.sources import operator_source
 
     options = DetectOptions.parse(
         min_score=min_score,
@@ -82,15 +94,29 @@ def command(
     )
     if not all(images):
         raise OptionError("an image's name is empty")
+    limit_block_cache()
     found = expand(images, operator_source, None)
     outputs = plan_outputs(found, output, options.format, mosaic=mosaic, preview=preview)
     runtime = chosen_runtime(model, backend, precision)
     check_options(options, runtime.card)
-    receipts = None
+    check_format(options.format, options.crs)
+    manifest = None
     if outputs.folder and not (mosaic or preview):
         settings = Settings.load(model=model and [model])
         recipe = model_digest(settings.models[0]), runtime.precision, options.model_dump_json()
-        receipts = Receipts(settings.data_dir, outputs.folder, recipe)
-    with Batcher(runtime) as batcher:
-        succeeded = Batch(batcher, options, outputs, receipts, mosaic=mosaic).run(found)
-    raise Exit(int(not succeeded))
+        manifest = ResumeManifest(settings.data_dir, outputs.folder, recipe)
+    with Batcher(runtime) as batcher, progress_bar() as show:
+        batch = LocalBatch(batcher, options, outputs, manifest, mosaic=mosaic, tell=messages.print)
+        batch.run(found, show)
+    if batch.summary.failed < batch.summary.total:
+        _print_totals(batch.summary.counts, batch.outcomes)
+    raise Exit(int(batch.summary.failed > 0))
+
+
+def _print_totals(counts: dict[str, int], outcomes: Counter[str]) -> None:
+    table = Table("Class", Column("Objects", justify="right"), box=box.SIMPLE_HEAD, show_edge=False)
+    for name, count in Counter(counts).most_common():
+        table.add_row(Text(name), f"{count:,}")
+    messages.print(table if counts else "Nothing found")
+    if outcomes.total() > 1 or outcomes["skipped as done"]:
+        messages.print("Images: " + ", ".join(f"{n:,} {how}" for how, n in outcomes.items()))

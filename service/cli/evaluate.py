@@ -6,16 +6,19 @@ from typing import Annotated
 
 from typer import Option
 
-from skewbox.service.cli.labels import ClassField, ClassName, Data, print_scores
 from skewbox.service.cli.shared import (
     Backend,
+    ClassField,
+    ClassName,
+    Data,
     Model,
     Precision,
     chosen_runtime,
     messages,
+    print_scores,
     progress_bar,
 )
-from skewbox.service.scene.errors import OptionError
+from skewbox.service.core.errors import OptionError
 
 
 def command(
@@ -47,21 +50,22 @@ def command(
       skewbox eval --data my-data --model my-model --curves curves.svg
       skewbox eval --data dota --split test --task1 submission/
     """
-    from skewbox.model.card import write_card
-    from skewbox.model.data.labels import match_classes
-    from skewbox.model.data.reading import Reading
-    from skewbox.model.hub import is_own_folder
-    from skewbox.service.learning.charts import draw_curves
-    from skewbox.service.learning.datasets import SCORING_SPLITS, Dataset
-    from skewbox.service.learning.evaluation import check_scorable, predict, score, with_evaluation
-    from skewbox.service.learning.submission import check_names, write_task1
-    from skewbox.service.learning.summary import describe_dataset, describe_split
+    from skewbox.model.data.options import DatasetOptions
+    from skewbox.model.data.samples import match_classes
+    from skewbox.model.store.card import write_card
+    from skewbox.model.store.hub import is_own_folder
+    from skewbox.service.datasets.dataset import SCORING_SPLITS, Dataset
+    from skewbox.service.datasets.splits import describe_dataset, describe_split
+    from skewbox.service.io.gdal import limit_block_cache
+    from skewbox.service.workflows.evaluate import check_scorable, predict, score, with_evaluation
+    from skewbox.service.workflows.reports import check_names, draw_curves, write_task1
 
     if record and not is_own_folder(model):
         raise OptionError("--record needs --model, the folder whose card it writes")
     if curves is not None and curves.suffix.lower() != ".svg":
         raise OptionError(f"--curves needs a name that ends in .svg, unlike {curves}")
-    dataset = Dataset(data, Reading(class_field=class_field, class_name=class_name))
+    limit_block_cache()
+    dataset = Dataset(data, DatasetOptions(class_field=class_field, class_name=class_name))
     chosen = dataset.find_split(split, SCORING_SPLITS)
     is_scored = dataset.has_labels(chosen) or not task1 or as_json or curves or record
     images = dataset.read(chosen) if is_scored else dataset.read_images(chosen)

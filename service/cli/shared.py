@@ -9,9 +9,15 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich import progress
 from rich.console import Console
+from rich.table import Table
+from typer import Option
+
+from skewbox.model.store.card import COMMON_CLASS_SIZE
 
 if TYPE_CHECKING:
     from skewbox.export.runtimes.base import Runtime
+    from skewbox.service.workflows.evaluate import Evaluation
+
 
 Model = Annotated[
     str | None, typer.Option(help="A model folder, or hf://owner/name. Default: the bundled model")
@@ -26,6 +32,16 @@ messages = Console(stderr=True, markup=False, highlight=False, emoji=False, soft
 results = Console(markup=False, highlight=False, emoji=False)
 
 _SECONDS_BETWEEN_LOG_LINES = 30
+
+DATA_HELP = (
+    "Labelled images: DOTA, DIOR-R, HRSC2016, YOLO-OBB, COCO, or GeoTIFFs with GeoJSON or a "
+    "GeoPackage. A folder, or the one file that labels it"
+)
+Data = Annotated[Path, Option(help=DATA_HELP)]
+ClassField = Annotated[
+    str | None, Option(help="For GIS labels: the attribute that holds the class. Default: found")
+]
+ClassName = Annotated[str | None, Option(help="For GIS labels: one class for every object")]
 
 
 @contextmanager
@@ -43,9 +59,9 @@ def loading_for_good() -> Iterator[None]:
 def chosen_runtime(
     model: str | None, backend: str | None, precision: str | None, data_dir: Path | None = None
 ) -> "Runtime":
-    """By the flags that were given, and otherwise by the same variables as the server."""
-    from skewbox.export.backends import load_runtime
-    from skewbox.service.settings import Settings
+    """Opens the runtime that the flags choose, or else the same variables as the server's."""
+    from skewbox.export.selection import load_runtime
+    from skewbox.service.core.settings import Settings
 
     settings = Settings.load(
         model=model and [model], backend=backend, precision=precision, data_dir=data_dir
@@ -82,3 +98,31 @@ def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
 
     with bar:
         yield show
+
+
+def print_scores(evaluation: "Evaluation") -> None:
+    scores, common = evaluation.scores, evaluation.common_classes
+    table = Table("Class", box=None, pad_edge=False)
+    for heading in ("Objects", "AP50", "AP50 VOC07", "AP50:95"):
+        table.add_column(heading, justify="right")
+
+    def add(name: str, count: str, *values: float | None) -> None:
+        table.add_row(name, count, *(f"{value:.2f}" for value in values))
+
+    for name, ranking in evaluation.rankings.items():
+        values = scores.ap50[name], scores.ap50_voc07[name], scores.ap50_95[name]
+        add(f"{name} *" if name in common else name, f"{ranking.object_count:,}", *values)
+    add(
+        f"mAP, all {len(scores.ap50)} classes",
+        "",
+        scores.map50,
+        scores.map50_voc07,
+        scores.map50_95,
+    )
+    if common:
+        add(f"mAP, {len(common)} common classes", "", scores.common_map50)
+    results.print(table)
+    if common:
+        results.print(
+            f"* common: at least {COMMON_CLASS_SIZE:,} objects in the model's training data"
+        )

@@ -12,13 +12,19 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from typer import Context, Option
 
 from skewbox.model.config import PRESETS, DualDomain, EuPeaVariant, ProposalCoding
-from skewbox.model.extras import require
-from skewbox.service.cli.labels import DATA_HELP, ClassField, ClassName, print_scores
-from skewbox.service.cli.shared import messages, progress_bar
-from skewbox.service.scene.errors import OptionError
+from skewbox.model.host import require
+from skewbox.service.cli.shared import (
+    DATA_HELP,
+    ClassField,
+    ClassName,
+    messages,
+    print_scores,
+    progress_bar,
+)
+from skewbox.service.core.errors import OptionError
 
 if TYPE_CHECKING:
-    from skewbox.service.learning.training import DataSource, NewRun, Trained
+    from skewbox.service.workflows.train import DataSource, NewRun, Trained
 
 _BUNDLED = "bundled"
 _PRESETS = "Default: the preset's"
@@ -109,13 +115,15 @@ def command(
             raise OptionError(f"--{name.replace('_', '-')} cannot be given with --recipe")
     require("train")
 
-    from skewbox.model.data.reading import Reading, SetOptions
-    from skewbox.model.hub import find_model
-    from skewbox.model.training.processes import torchrun_group
-    from skewbox.model.training.schedule import Choices
-    from skewbox.service.learning.cards import ModelChoices
-    from skewbox.service.learning.training import DataSource, NewRun
+    from skewbox.model.data.options import DatasetOptions, SetOptions
+    from skewbox.model.engine.parallel import torchrun_group
+    from skewbox.model.engine.recipe import ScheduleOptions
+    from skewbox.model.store.hub import find_model
+    from skewbox.service.io.gdal import limit_block_cache
+    from skewbox.service.workflows.cards import ModelOptions
+    from skewbox.service.workflows.train import DataSource, NewRun
 
+    limit_block_cache()
     changes = {
         "training_size": crop_size,
         "dual_domain": dual_domain,
@@ -126,7 +134,7 @@ def command(
     needs_init = init and (recipe or not resume)
     start = find_model(None if init == _BUNDLED else init) if needs_init else None
     new_run = NewRun(
-        model=ModelChoices(
+        model=ModelOptions(
             preset=preset,
             init=start,
             changes={name: value for name, value in changes.items() if value is not None},
@@ -135,10 +143,10 @@ def command(
             gsd_range=gsd_range,
             only_data_classes=only_data_classes,
         ),
-        schedule=Choices(
+        schedule=ScheduleOptions(
             epochs=epochs, steps=steps, batch_size=batch_size, learning_rate=learning_rate
         ),
-        reading=Reading(
+        reading=DatasetOptions(
             split=split,
             val_split=val_split,
             val_share=val_share,
@@ -161,10 +169,10 @@ def command(
 
 def _follow_recipe(path: Path, root: Path, output: Path, given: "NewRun", resume: bool) -> None:
     """Each stage starts from the model of the last, which stays in a folder beside `output`."""
-    from skewbox.model.card import CARD_FILE
-    from skewbox.model.training.checkpoint import CHECKPOINT_FILE
-    from skewbox.model.training.processes import rank_and_count, torchrun_group
-    from skewbox.service.learning.recipe_file import read_stages
+    from skewbox.model.engine.parallel import rank_and_count, torchrun_group
+    from skewbox.model.engine.run import CHECKPOINT_FILE
+    from skewbox.model.store.card import CARD_FILE
+    from skewbox.service.workflows.train import read_stages
 
     stages, init, trained = read_stages(path), given.model.init, None
     with torchrun_group():
@@ -187,9 +195,9 @@ def _follow_recipe(path: Path, root: Path, output: Path, given: "NewRun", resume
 def _train(
     output: Path, data: "list[DataSource]", val: Path | None, new: "NewRun | None"
 ) -> "Trained | None":
-    """None in every process but the one that writes the model."""
-    from skewbox.model.training.processes import is_leader
-    from skewbox.service.learning.training import train
+    """Trains with a progress bar. It returns None in all but the process that writes the model."""
+    from skewbox.model.engine.parallel import is_leader
+    from skewbox.service.workflows.train import train
 
     losses: deque[float] = deque(maxlen=100)
     messages.quiet = not is_leader()
@@ -204,7 +212,7 @@ def _train(
 
 
 def _finish(output: Path, trained: "Trained") -> None:
-    from skewbox.service.learning.training import PICTURE_FILE, finish
+    from skewbox.service.workflows.train import PICTURE_FILE, finish
 
     with progress_bar() as show:
         show("Exporting", 0, 1)

@@ -5,6 +5,7 @@ damage stays with one job. The journal is the rollback kind, which needs no room
 """
 
 import json
+import math
 import os
 import sqlite3
 from collections.abc import Iterable, Iterator, Mapping
@@ -12,8 +13,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
-from skewbox.service.jobs.errors import ConflictError
-from skewbox.service.jobs.records import Entry, Inputs, InputStatus, Order, State
+import numpy as np
+
+from skewbox.model.structures.detections import Detections
+from skewbox.service.core.errors import ConflictError
+from skewbox.service.inference.results import COLUMNS, Metadata, SceneResult
+from skewbox.service.jobs.records import Entry, Inputs, InputStatus, JobSpec, State
+
+_RESULT_VERSION = 1
 
 FILE_NAME = "job.sqlite"
 SCHEMA_VERSION = 1
@@ -33,6 +40,38 @@ CREATE TABLE footprints (input INTEGER PRIMARY KEY, data BLOB NOT NULL)
 _PART_BYTES = 64 << 20
 _PAGES_HELD = 65_535
 _UNFINISHED = "status IN ('accepted', 'running')"
+
+
+def pack(result: SceneResult) -> bytes:
+    """Stores a result as a line of JSON, then a row of little-endian doubles for each object."""
+    found, columns = result.detections, result.detections.columns
+    flat = [columns[n].reshape(-1, math.prod(COLUMNS[n])) for n in COLUMNS if n in columns]
+    rows = np.column_stack([found.boxes, found.scores, found.labels, *flat]).astype(
+        "<f8", copy=False
+    )
+    head = {
+        "version": _RESULT_VERSION,
+        "columns": rows.shape[1],
+        "classes": result.classes,
+        "metadata": result.metadata.model_dump(),
+    }
+    return json.dumps(head).encode() + b"\n" + rows.tobytes()
+
+
+def unpack(stored: bytes) -> SceneResult:
+    """Reads a stored result, which needs neither its image nor its model."""
+    end = stored.index(b"\n")
+    head = json.loads(stored[:end])
+    rows = np.frombuffer(stored[end + 1 :], "<f8").reshape(-1, head["columns"])
+    widths = [5, 1, 1, *map(math.prod, COLUMNS.values())]
+    boxes, scores, labels, *flat = np.hsplit(rows, np.cumsum(widths[:-1]))
+    columns = {
+        name: values.reshape(-1, *shape)
+        for (name, shape), values in zip(COLUMNS.items(), flat, strict=True)
+        if values.shape[1]
+    }
+    found = Detections(boxes, scores[:, 0], labels[:, 0].astype(np.int64), columns)
+    return SceneResult(found, tuple(head["classes"]), Metadata.model_validate(head["metadata"]))
 
 
 class Database:
@@ -71,13 +110,13 @@ class Database:
         finally:
             self._connection.rollback()
 
-    def create(self, order: Order, state: State, inputs: Inputs) -> None:
+    def create(self, spec: JobSpec, state: State, inputs: Inputs) -> None:
         entries, skipped = inputs.entries, inputs.skipped
         with self.transaction():
             self._run(f"PRAGMA user_version = {SCHEMA_VERSION}")
             for statement in _SCHEMA.split(";"):
                 self._run(statement)
-            self._run("INSERT INTO orders VALUES (?)", [order.model_dump_json(exclude_none=True)])
+            self._run("INSERT INTO orders VALUES (?)", [spec.model_dump_json(exclude_none=True)])
             self._run("INSERT INTO job VALUES (?)", [state.model_dump_json()])
             self._run_many(
                 "INSERT INTO entries VALUES (?, ?, ?, ?)",
@@ -92,8 +131,8 @@ class Database:
             self.save_inputs(InputStatus(index=entry.index, name=entry.name) for entry in entries)
             self.save_inputs(entries[index].failed(why) for index, why in inputs.errors.items())
 
-    def order(self) -> Order:
-        return Order.model_validate_json(self._one("SELECT text FROM orders"))
+    def spec(self) -> JobSpec:
+        return JobSpec.model_validate_json(self._one("SELECT text FROM orders"))
 
     def state(self) -> State:
         return State.model_validate_json(self._one("SELECT state FROM job"))
@@ -119,7 +158,7 @@ class Database:
         return self._entries("status = 'successful'")
 
     def inputs_json(self, status: str | None, offset: int, limit: int) -> list[str]:
-        """Stored ready to send, so that polling a large job takes little from running it."""
+        """Returns a page of inputs as stored, ready to send, so that polling costs little."""
         query = "SELECT shown FROM inputs WHERE status = coalesce(?, status) ORDER BY input"
         return self._column(f"{query} LIMIT ? OFFSET ?", status, limit, offset)
 
@@ -138,9 +177,9 @@ class Database:
         self._run("DELETE FROM strikes")
         self._run_many("INSERT INTO strikes VALUES (?, ?)", strikes.items())
 
-    def blocks(self, index: int, stamp: str) -> dict[int, bytes]:
+    def blocks(self, index: int, fingerprint: str) -> dict[int, bytes]:
         query = "SELECT block, data FROM blocks WHERE input = ? AND stamp = ?"
-        return dict(self._run(query, (index, stamp)))
+        return dict(self._run(query, (index, fingerprint)))
 
     def save_blocks(self, index: int, blocks: Iterable[tuple[str, int, bytes]]) -> None:
         self._run_many("REPLACE INTO blocks VALUES (?, ?, ?, ?)", ((index, *b) for b in blocks))
@@ -148,11 +187,11 @@ class Database:
     def drop_blocks(self, indices: Iterable[int]) -> None:
         self._run_many("DELETE FROM blocks WHERE input = ?", ([index] for index in indices))
 
-    def answer(self, index: int) -> bytes:
+    def result(self, index: int) -> bytes:
         query = "SELECT data FROM answers WHERE input = ? ORDER BY part"
         return b"".join(self._column(query, index))
 
-    def save_answer(self, index: int, packed: bytes) -> None:
+    def save_result(self, index: int, packed: bytes) -> None:
         self._run("DELETE FROM answers WHERE input = ?", [index])
         for start in range(0, len(packed), _PART_BYTES):
             part = memoryview(packed)[start : start + _PART_BYTES]

@@ -7,7 +7,9 @@ from typing import Literal
 from pydantic import BaseModel, Field
 
 from skewbox.model.config import Precision
-from skewbox.service.scene.options import DetectOptions
+from skewbox.service.batch.inputs import Skipped
+from skewbox.service.batch.summary import Summary
+from skewbox.service.inference.options import DetectOptions
 
 Status = Literal["accepted", "running", "successful", "failed", "dismissed"]
 FINISHED = ("successful", "failed")
@@ -17,7 +19,7 @@ def now() -> datetime:
     return datetime.now(UTC)
 
 
-class Order(BaseModel):
+class JobSpec(BaseModel):
     """What was asked for. It never changes."""
 
     options: DetectOptions
@@ -25,20 +27,13 @@ class Order(BaseModel):
     model: str
     model_folder: str
     model_digest: str
-    # Of the server that took the job.
+    # The input roots of the server that took the job.
     roots: list[str] = []
     uploaded: bool = False
 
 
-class Note(BaseModel):
-    """A warning that some inputs share."""
-
-    first: str
-    count: int = 0
-
-
-class State(BaseModel):
-    """Small, however many inputs there are."""
+class State(Summary):
+    """A job's status and totals. It is small, however many inputs there are."""
 
     status: Status = "accepted"
     message: str | None = None
@@ -53,20 +48,10 @@ class State(BaseModel):
     request_digest: str = ""
     upload_bytes: int = 0
 
-    total: int = 0
-    successful: int = 0
-    failed: int = 0
     skipped: int = 0
     # Inputs' worth of work done, parts of inputs included.
     done: float = 0
     seconds_left: float | None = None
-    counts: dict[str, int] = {}
-    # That of the located inputs, and how many have no location.
-    crs: str | None = None
-    unlocated: int = 0
-    backends: list[str] = []
-    notes: dict[str, Note] = {}
-    warnings: list[str] = []
 
 
 class InputStatus(BaseModel):
@@ -78,11 +63,6 @@ class InputStatus(BaseModel):
     counts: dict[str, int] = {}
     error: str | None = None
     warnings: list[str] = []
-
-
-class Skipped(BaseModel):
-    name: str
-    reason: str
 
 
 @dataclass(frozen=True, slots=True)

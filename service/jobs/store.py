@@ -11,21 +11,25 @@ from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 
 from filelock import FileLock
 
-from skewbox.service.jobs.crashes import FlightRecorder
-from skewbox.service.jobs.database import FILE_NAME, Database
-from skewbox.service.jobs.errors import ConflictError, UnknownJobError
-from skewbox.service.jobs.packing import unpack
-from skewbox.service.jobs.records import FINISHED, Entry, Inputs, Order, State, now
-from skewbox.service.scene.errors import NoRoomError, OptionError, TooLargeError
-from skewbox.service.scene.pipeline import Answer
-from skewbox.service.scene.sources.source import Source, printable
-from skewbox.service.settings import Settings
+from skewbox.service.core.addresses import printable
+from skewbox.service.core.errors import (
+    ConflictError,
+    NoRoomError,
+    OptionError,
+    UnknownJobError,
+)
+from skewbox.service.core.limits import check_stored_uploads
+from skewbox.service.core.settings import Settings
+from skewbox.service.inference.results import SceneResult
+from skewbox.service.io.sources import Source
+from skewbox.service.jobs.database import FILE_NAME, Database, unpack
+from skewbox.service.jobs.records import FINISHED, Entry, Inputs, JobSpec, State, now
+from skewbox.service.jobs.recovery import InFlightLog
 
 # The time, so that ids sort by age, then chance or the digest of an Idempotency-Key.
 _ID = re.compile(r"[0-9a-f]{14}-[0-9a-f]{24}")
@@ -33,16 +37,16 @@ _SETTLED_NANOSECONDS = 2e9
 _DAY = timedelta(days=1)
 
 
-class Store:
+class JobStore:
     def __init__(self, settings: Settings) -> None:
         self.settings, self.root = settings, settings.jobs_dir
         self.root.mkdir(parents=True, exist_ok=True)
         # Why a job is waiting. Not on disk, since that may be what is full.
-        self.obstacles: dict[str, str] = {}
+        self.blocked_reasons: dict[str, str] = {}
         self._known: dict[str, tuple[int, State]] = {}
 
     def ids(self) -> list[str]:
-        """Oldest first."""
+        """Lists the jobs' ids, oldest first."""
         return sorted(filter(_ID.fullmatch, os.listdir(self.root)))  # noqa: PTH208
 
     def exists(self, job: str) -> bool:
@@ -61,7 +65,10 @@ class Store:
             raise ConflictError(f"job {job} is damaged ({error}); delete it") from None
 
     def states(self) -> dict[str, State]:
-        """Of every readable job, oldest first. Only those that have changed are read again."""
+        """Returns every readable job's state, oldest first.
+
+        Only those that changed are read again.
+        """
         known = {}
         for job in self.ids():
             with suppress(OSError, UnknownJobError, ConflictError, NoRoomError):
@@ -73,35 +80,24 @@ class Store:
         counts = Counter[str](state.status for state in self.states().values())
         return {status: counts[status] for status in ("accepted", "running", *FINISHED)}
 
-    def source(self, job: str, order: Order, entry: Entry) -> Source:
-        """Under today's input roots and limits, whatever they were when the job came."""
-        limits = replace(self.settings.limits, pixels=self.settings.max_job_pixels)
-        if order.uploaded:
+    def source(self, job: str, spec: JobSpec, entry: Entry) -> Source:
+        """Makes an input's source under today's roots and limits, whatever they were before."""
+        limits, roots = self.settings.job_limits, tuple(self.settings.input_roots)
+        if spec.uploaded:
             path = self.root / job / entry.address
-            return Source(path, entry.name, False, sidecars=entry.sidecars, limits=limits)
-        if not self.settings.input_roots:
-            # With no roots, a source would pass for an upload. This refuses it.
-            self.settings.source(entry.address)
-        roots = tuple(self.settings.input_roots)
-        return Source(entry.address, entry.name, False, roots, limits=limits)
+            return Source(path, entry.name, "upload", sidecars=entry.sidecars, limits=limits)
+        return Source(entry.address, entry.name, "requested", roots, limits=limits)
 
-    def finished_input(self, job: str, index: int) -> tuple[Source, Answer]:
-        """For showing an input's picture with its boxes."""
+    def finished_input(self, job: str, index: int) -> tuple[Source, SceneResult]:
+        """Returns an input's source and result, for showing its picture with its boxes."""
         with self.open(job) as database:
-            answer = answer_of(database, index)
-            return self.source(job, database.order(), database.entry(index)), answer
+            result = result_of(database, index)
+            return self.source(job, database.spec(), database.entry(index)), result
 
     def check_room(self, size: int, *, written: bool = False) -> None:
         stored = sum(state.upload_bytes for state in self.states().values())
         limit = self.settings.max_stored_bytes
-        if limit is not None and size > limit:
-            raise TooLargeError(f"the upload is over SKEWBOX_MAX_STORED_BYTES, {limit:,} bytes")
-        room = stored + written * size + shutil.disk_usage(self.root).free
-        if stored + size > (limit or room // 2):
-            raise NoRoomError(
-                "the disk is too full to keep these uploads beside those of stored jobs; delete "
-                "some jobs, free some space, or raise SKEWBOX_MAX_STORED_BYTES"
-            )
+        check_stored_uploads(self.root, size, stored=stored, limit=limit, written=written)
 
     def repeated(self, key: str | None, state: State) -> str | None:
         """The job that an Idempotency-Key already stands for."""
@@ -117,16 +113,16 @@ class Store:
     def add(
         self,
         folder: Path,
-        order: Order,
+        spec: JobSpec,
         state: State,
         inputs: Inputs,
         key: str | None = None,
     ) -> str:
         """Takes over `folder`, with any uploads in it. On return, the job survives a power cut."""
         try:
-            FlightRecorder.create(folder)
+            InFlightLog.create(folder)
             with Database(folder, new=True) as database:
-                database.create(order, state, inputs)
+                database.create(spec, state, inputs)
             # Syncs that arrive together share a commit of the file system's journal.
             with ThreadPoolExecutor(16) as pool:
                 list(pool.map(_sync, [*folder.rglob("*"), folder]))
@@ -143,7 +139,7 @@ class Store:
             raise NoRoomError(f"the job was not stored: {cannot_write(error)}") from None
 
     def delete(self, job: str) -> None:
-        """Whichever server is running it finds the database gone, and stops."""
+        """Removes a job. Whichever server is running it finds the database gone, and stops."""
         self._check(job)
         (self.root / job / FILE_NAME).unlink(missing_ok=True)
         shutil.rmtree(self.root / job, ignore_errors=True)
@@ -176,14 +172,14 @@ class Store:
             return changed if settled else 0, database.state()
 
 
-def answer_of(database: Database, index: int) -> Answer:
+def result_of(database: Database, index: int) -> SceneResult:
     total = database.state().total
     if not 0 <= index < total:
         raise UnknownJobError(f"input: the job's inputs are numbered from 0 to {total - 1}")
     shown = database.input(index)
     if shown.status != "successful":
         raise ConflictError(f"input {index} has no results: {shown.error or 'it has not finished'}")
-    return unpack(database.answer(index)).answer
+    return unpack(database.result(index))
 
 
 def cannot_write(error: Exception) -> str:

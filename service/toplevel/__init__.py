@@ -9,7 +9,7 @@ __all__ = ["Detector", "Result"]
 
 
 def __getattr__(name: str) -> Any:
-    """Imported on first use, since every command passes through this package as it starts."""
+    """Imports a name on first use, since every command passes through this package."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from skewbox.service import library

@@ -1,76 +1,170 @@
-"""The page's calls for an input's picture."""
+"""An input's picture for the page: opened as the model saw it, and decoded by a few threads."""
 
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
-from functools import lru_cache, partial
-from typing import Any
+import asyncio
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from datetime import datetime
+from pathlib import Path
 
-from anyio import CapacityLimiter, to_thread
-from fastapi import APIRouter, FastAPI, HTTPException, Request, Response
+from starlette.requests import ClientDisconnect, Request
 
-from skewbox.service.jobs.errors import ConflictError, UnknownJobError
-from skewbox.service.jobs.store import Store
-from skewbox.service.scene.pyramid import SIDE
-from skewbox.service.web.picture import Picture, find_picture
-from skewbox.service.web.rendering import Builder, Reader
+from skewbox.model.files import replacing
+from skewbox.service.core.errors import ChangedError, MissingError, StoppedError
+from skewbox.service.core.limits import Supervisor, naming_a_full_disk, supervised
+from skewbox.service.inference.results import Metadata
+from skewbox.service.io.dataset import open_dataset
+from skewbox.service.io.files import Files
+from skewbox.service.io.gdal import HandleThread
+from skewbox.service.io.sources import Source
+from skewbox.service.jobs.store import JobStore
+from skewbox.service.raster.reader import SceneReader, open_scene
+from skewbox.service.web.pyramid import Place, Pyramid, first_stored_level
 
-# A tile never changes, but no cache may give it to someone with another key.
-_KEPT = {"Cache-Control": "private, max-age=86400, immutable", "Vary": "Authorization"}
+# Of the stored tiles' layout.
+_VERSION = 1
+_RECORDING = threading.Lock()
+
+_BUILDS_AT_ONCE = 2
+_POLL_SECONDS = 1
+# A build that nobody has asked about for this long stops, and a file that is not read is closed.
+_IDLE_SECONDS = 5
 
 
-def pictures_router(store: Store) -> APIRouter:
-    builder, reader = Builder(), Reader()
-    # Apart from the threads that other requests share.
-    opening = partial(to_thread.run_sync, limiter=CapacityLimiter(4))
-
-    @asynccontextmanager
-    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        yield
-        reader.release()
-
-    router = APIRouter(prefix="/jobs/{id}/inputs/{index}", lifespan=lifespan)
-
-    @lru_cache(maxsize=64)
-    def known(job: str, index: int) -> Picture:
-        return find_picture(store, job, index)
+@dataclass(frozen=True)
+class Picture:
+    source: Source
+    metadata: Metadata
+    pyramid: Pyramid
+    # The digest of the files that it was first shown from.
+    fingerprint: str
 
     @contextmanager
-    def while_stored(job: str) -> Iterator[None]:
+    def open(self) -> Iterator[SceneReader]:
+        metadata = self.metadata
+        with (
+            naming_a_full_disk(),
+            open_scene(self.source, bands=metadata.bands, rescale=metadata.rescale) as scene,
+        ):
+            if self.source.kind != "upload" and scene.files.fingerprint != self.fingerprint:
+                raise _changed(self.source)
+            yield scene
+
+
+def find_picture(store: JobStore, job: str, index: int) -> Picture:
+    """Decodes no pixels. Refuses an input that is no longer what was searched."""
+    source, result = store.finished_input(job, index)
+    with store.open(job) as database:
+        searched = database.state().updated
+    metadata, folder = result.metadata, store.root / job / f"picture-{index}.v{_VERSION}"
+    source = replace(source, scratch=folder)
+    with naming_a_full_disk():
+        folder.mkdir(exist_ok=True)
         try:
-            yield
-        finally:
-            if not store.exists(job):
-                raise UnknownJobError("there is no such job; it may have been deleted")
+            with open_dataset(source) as dataset:
+                first, files, shape = first_stored_level(dataset), dataset.inputs, dataset.shape
+        except MissingError:
+            raise MissingError(f"{source.name} is no longer where it was searched") from None
+        # An orientation tag may have turned it.
+        if sorted(shape) != sorted((metadata.height, metadata.width)):
+            raise _changed(source)
+        if source.kind != "upload":
+            _check_unchanged(files, folder / "fingerprint", searched)
+    pyramid = Pyramid(metadata.width, metadata.height, first, folder)
+    return Picture(source, metadata, pyramid, files.fingerprint)
 
-    @router.get("/picture")
-    async def prepare(id: str, index: int) -> dict[str, Any]:
-        """Ask again until it is `ready`: the work goes on only for as long as somebody asks."""
-        with while_stored(id):
-            picture = await opening(find_picture, store, id, index)
-            pyramid = picture.pyramid
-            share = 1 if pyramid.is_built else await builder.advance(picture)
-            return {
-                "ready": pyramid.is_built,
-                "progress": int(100 * share),
-                "levels": pyramid.levels,
-                "tile_side": SIDE,
-            }
 
-    @router.get("/tiles/{level}/{column}/{row}")
-    async def tile(
-        id: str, index: int, level: int, column: int, row: int, request: Request
-    ) -> Response:
-        with while_stored(id):
-            picture, place = await opening(known, id, index), (level, column, row)
-            pyramid = picture.pyramid
-            if not pyramid.has(place):
-                raise HTTPException(404, "the picture has no such tile")
-            if level < pyramid.first_stored:
-                data = await reader.read(picture, place, request)
-            elif pyramid.is_built:
-                data = await opening(pyramid.stored, place)
-            else:
-                raise ConflictError("the picture is not ready; ask for its /picture until it is")
-            return Response(data, headers=_KEPT, media_type="image/jpeg")
+def _check_unchanged(files: Files, record: Path, searched: datetime) -> None:
+    if not record.exists():
+        # Unlike the time of writing, this one moves when an older file is put in its place.
+        times = [path.stat().st_ctime for path in files.versions if isinstance(path, Path)]
+        if max(times, default=0) > searched.timestamp():
+            raise _changed(files.source)
+        with _RECORDING, replacing(record) as partial:
+            partial.write_text(files.fingerprint)
+    if record.read_text() != files.fingerprint:
+        raise _changed(files.source)
 
-    return router
+
+def _changed(source: Source) -> ChangedError:
+    return ChangedError(f"{source.name} has changed since it was searched; search it again")
+
+
+class _Build(Supervisor):
+    def __init__(self, picture: Picture, pool: ThreadPoolExecutor) -> None:
+        self.share, self.asked = 0.0, time.monotonic()
+        self.future: Future[None] = pool.submit(self._run, picture)
+
+    def proceed(self, pixels: int = 0) -> None:
+        if time.monotonic() - self.asked > _IDLE_SECONDS:
+            raise StoppedError
+
+    def _advance(self, share: float) -> None:
+        self.share = share
+        self.proceed()
+
+    def _run(self, picture: Picture) -> None:
+        with suppress(StoppedError), supervised(self), naming_a_full_disk():
+            self.proceed()
+            with picture.open() as scene:
+                picture.pyramid.build(scene, self._advance)
+
+
+class PyramidBuilder:
+    """Builds the pyramids that somebody is waiting for. Call it from the event loop."""
+
+    def __init__(self) -> None:
+        self._pool = ThreadPoolExecutor(_BUILDS_AT_ONCE, "pyramid")
+        self._builds: dict[Path, _Build] = {}
+
+    async def advance(self, picture: Picture) -> float:
+        """Starts its build or keeps it going, waits a moment, and gives the share that is done."""
+        key, now = picture.pyramid.folder, time.monotonic()
+        self._builds = {
+            folder: build
+            for folder, build in self._builds.items()
+            if not build.future.done() or now - build.asked < _IDLE_SECONDS
+        }
+        build = self._builds[key] = self._builds.get(key) or _Build(picture, self._pool)
+        build.asked = now
+        waiting = asyncio.wrap_future(build.future)
+        # The failure is raised below, by this request or the next.
+        waiting.add_done_callback(lambda done: done.cancelled() or done.exception())
+        await asyncio.wait([waiting], timeout=_POLL_SECONDS)
+        if build.future.done():
+            self._builds.pop(key, None)
+            build.future.result()
+        return build.share
+
+
+class TileRenderer:
+    """Reads tiles straight from a file, one at a time. Call it from the event loop."""
+
+    def __init__(self) -> None:
+        self._thread, self._lock = HandleThread[SceneReader]("tiles"), asyncio.Lock()
+        self._closing: asyncio.TimerHandle | None = None
+
+    async def read(self, picture: Picture, place: Place, request: Request) -> bytes:
+        def render(scene: SceneReader) -> bytes:
+            tile = picture.pyramid.read(scene, place)
+            scene.files.check_unchanged()
+            return tile
+
+        async with self._lock:
+            # A map withdraws its requests for the tiles that it has moved past.
+            if await request.is_disconnected():
+                raise ClientDisconnect
+            if self._closing:
+                self._closing.cancel()
+            try:
+                return await asyncio.wrap_future(
+                    self._thread.submit(picture.pyramid.folder, picture.open, render)
+                )
+            finally:
+                self._closing = asyncio.get_running_loop().call_later(_IDLE_SECONDS, self.release)
+
+    def release(self) -> None:
+        self._thread.release()

@@ -2,27 +2,31 @@
 
 import shutil
 import sys
-from pathlib import Path
+from dataclasses import replace
 
 import pytest
 
-from skewbox.export import backends, cpu, gpu, trial
-from skewbox.export.backends import choose_precision, load_runtime
-from skewbox.export.candidates import Candidate
-from skewbox.model.card import BUNDLED_MODEL, Accuracy, read_card, write_card
+from harness.painted import paint, search, write_raster
+from harness.processes import skewbox
+from skewbox.export import hardware, validation
+from skewbox.export.backends import BACKENDS, BackendSpec
+from skewbox.export.selection import choose_precision, load_runtime
 from skewbox.model.errors import BackendError
-from skewbox.service.scene.batcher import Batcher
-from support.painted import paint, search, write_raster
-from support.processes import skewbox
+from skewbox.model.host import cpu_features
+from skewbox.model.store.card import BUNDLED_MODEL, Accuracy, read_card, write_card
+from skewbox.service.inference.batcher import Batcher
+from support.paths import SUPPORT
+
+pytestmark = pytest.mark.slow
 
 without_gpu = pytest.mark.skipif(
-    gpu.gpu_identity() is not None, reason="needs a machine with no GPU"
+    hardware.gpu_identity() is not None, reason="needs a machine with no GPU"
 )
 
 
 @pytest.fixture
 def pretend_gpu(monkeypatch):
-    monkeypatch.setattr(gpu, "gpu_identity", lambda: "a pretend GPU")
+    monkeypatch.setattr(hardware, "gpu_identity", lambda: "a pretend GPU")
 
 
 @without_gpu
@@ -31,7 +35,7 @@ def test_auto_survives_a_crashing_build_and_says_what_failed(
 ):
     """TensorRT-RTX aborts on a plugin, and without a GPU nothing else can start."""
     pytest.importorskip("tensorrt_rtx")
-    rtx = str(Path(__file__).parents[1] / "support" / "rtx")
+    rtx = str(SUPPORT / "rtx")
     monkeypatch.setenv("PYTHONPATH", rtx)
     monkeypatch.delitem(sys.modules, "tensorrt", raising=False)
     monkeypatch.syspath_prepend(rtx)
@@ -61,17 +65,18 @@ def test_a_named_backend_never_falls_back(pretend_gpu, tmp_path):
 def test_without_a_gpu_auto_takes_the_cpu_without_comment(tmp_path):
     runtime = load_runtime(BUNDLED_MODEL, tmp_path)
     assert (runtime.backend, runtime.warnings) == ("onnxruntime", ())
-    assert runtime.precision == ("int8" if ("avx2" in cpu.features()) else "fp32")
+    assert runtime.precision == ("int8" if ("avx2" in cpu_features()) else "fp32")
     with pytest.raises(BackendError, match="no NVIDIA GPU"):
         load_runtime(BUNDLED_MODEL, tmp_path, "cuda")
     with pytest.raises(BackendError, match="only in fp32"):
         load_runtime(BUNDLED_MODEL, tmp_path, precision="fp16")
 
 
-def test_a_passed_trial_is_remembered_and_a_hung_one_is_ended(monkeypatch, tmp_path):
-    monkeypatch.setattr(backends, "GPU_BACKENDS", ("onnxruntime",))
+def test_a_passed_validation_is_remembered_and_a_hung_one_is_ended(monkeypatch, tmp_path):
+    monkeypatch.setattr(hardware, "gpu_identity", lambda: "a pretend GPU")
+    monkeypatch.setitem(BACKENDS, "onnxruntime", replace(BACKENDS["onnxruntime"], on_gpu=True))
     load_runtime(BUNDLED_MODEL, tmp_path / "first", "onnxruntime")
-    monkeypatch.setattr(trial, "TIME_LIMIT_SECONDS", 0.01)
+    monkeypatch.setattr(validation, "TIME_LIMIT_SECONDS", 0.01)
     assert load_runtime(BUNDLED_MODEL, tmp_path / "first", "onnxruntime").backend == "onnxruntime"
     with pytest.raises(BackendError, match="had not finished"):
         load_runtime(BUNDLED_MODEL, tmp_path / "second", "onnxruntime")
@@ -81,7 +86,7 @@ def test_the_cache_is_keyed_by_model_gpu_libraries_and_precision(monkeypatch, tm
     model = shutil.copytree(BUNDLED_MODEL, tmp_path / "model")
 
     def folder(precision="fp16", plugins=True):
-        return Candidate(backend="tensorrt", precision=precision, plugins=plugins).cache_folder(
+        return BackendSpec(backend="tensorrt", precision=precision, plugins=plugins).cache_folder(
             tmp_path, model
         )
 
@@ -92,7 +97,7 @@ def test_the_cache_is_keyed_by_model_gpu_libraries_and_precision(monkeypatch, tm
     folders.append(folder())
     (model / "weights.safetensors").write_bytes(b"other weights")
     folders.append(folder())
-    monkeypatch.setattr(gpu, "gpu_identity", lambda: "another GPU")
+    monkeypatch.setattr(hardware, "gpu_identity", lambda: "another GPU")
     folders.append(folder())
     monkeypatch.setattr("importlib.metadata.version", lambda name: "99")
     assert len({*folders, folder()}) == 7
@@ -121,7 +126,7 @@ def test_check_reports_every_backend(tmp_path):
     result = skewbox("check", SKEWBOX_DATA_DIR=str(tmp_path), COLUMNS="200")
     assert result.returncode == 0, result.stderr
     (int8,) = (line for line in result.stdout.splitlines() if "int8" in line)
-    assert ("passed" if ("avx2" in cpu.features()) else "skipped") in int8
+    assert ("passed" if ("avx2" in cpu_features()) else "skipped") in int8
     rows = {line.split()[0]: line for line in result.stdout.splitlines() if line != int8}
     assert all("skipped" in rows[backend] for backend in ("tensorrt", "cuda"))
     for backend in ("onnxruntime", "torch"):

@@ -10,10 +10,10 @@ import pytest
 import rasterio
 import shapely
 
+from harness.painted import PaintRuntime, paint, search, write_raster
 from skewbox import Detector
 from skewbox.model.errors import ModelError, SkewboxError
 from skewbox.service import library
-from support.painted import PaintRuntime, paint, search, write_raster
 
 PIXELS = paint(500, 400, [(100, 100, 60, 20, 0.4), (400, 300, 50, 16, -1)], [(250, 200, 40, 30, 0)])
 PLACE = {"transform": rasterio.Affine(0.5, 0, 590_000, 0, -0.5, 5_750_000), "crs": "EPSG:32631"}

@@ -5,10 +5,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction, mangle_type
 
-from skewbox.model.ops.kernels.fft_filter import launch_fft_filter
-from skewbox.model.ops.kernels.nms import launch_nms
-from skewbox.model.ops.kernels.roi_align import launch_roi_align
 from skewbox.model.ops.roi_align import RoiGrid
+from skewbox.model.ops.triton_kernels import launch_fft_filter, launch_nms, launch_roi_align
 
 
 def compile_instead(kernel, *arguments, grid, warmup, num_warps=4, **constants):

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from skewbox.export.runtimes.onnx_cpu import OnnxCpuRuntime
+from harness.geometry import random_boxes
+from harness.painted import paint
+from skewbox.export.runtimes.onnx import OnnxCpuRuntime
 from skewbox.export.runtimes.pytorch import TorchRuntime
-from support.geometry import random_boxes
-from support.painted import paint
 
 
 def assert_onnx_matches_torch(folder):

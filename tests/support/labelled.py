@@ -8,10 +8,10 @@ import shapely
 from affine import Affine
 from PIL import Image
 
-from skewbox.model.data.reading import Reading
-from skewbox.service.learning.datasets import Dataset
-from support.geometry import polygon
-from support.painted import paint, write_raster
+from harness.geometry import polygon
+from harness.painted import paint, write_raster
+from skewbox.model.data.options import DatasetOptions
+from skewbox.service.datasets.dataset import Dataset
 
 UTM = "EPSG:32631"
 
@@ -65,4 +65,4 @@ def geojson(path, shapes, properties=None, crs=None):
 
 
 def read(path, split="", **reading):
-    return Dataset(path, Reading(**reading)).read(split)
+    return Dataset(path, DatasetOptions(**reading)).read(split)

@@ -1,1 +1,0 @@
-"""TensorRT plugins, and the engine builder."""

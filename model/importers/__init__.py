@@ -1,1 +1,0 @@
-"""Turns weights that other libraries trained into model folders."""

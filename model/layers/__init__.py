@@ -1,1 +1,0 @@
-"""The additions of the AD³I-Net and EuPea papers."""

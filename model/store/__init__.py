@@ -1,0 +1,1 @@
+"""The model folder: its card, its weights, and where it comes from."""

@@ -1,0 +1,1 @@
+"""Many inputs at once, as the command and jobs both run them."""

@@ -1,0 +1,1 @@
+"""Settings, errors, logs and limits, which the rest of the service builds on."""

@@ -1,0 +1,1 @@
+"""Georeferencing, areas, and geometry on the ground."""

@@ -1,0 +1,1 @@
+"""Detection in a scene: plan, read and run blocks, merge."""

@@ -1,0 +1,1 @@
+"""A scene's pixels, as the model should see them."""

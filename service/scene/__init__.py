@@ -1,1 +1,0 @@
-"""From an image file to located detections. Nothing here knows of HTTP."""

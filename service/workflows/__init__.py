@@ -1,0 +1,1 @@
+"""The workflows over labelled data: train, evaluate and calibrate."""
