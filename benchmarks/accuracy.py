@@ -19,7 +19,7 @@ from harness.geometry import feature_boxes
 from harness.processes import serving
 from skewbox.model.data.samples import too_short_to_label
 from skewbox.model.engine.metrics import rank_by_class
-from skewbox.model.store.card import COMMON_CLASS_SIZE, ModelCard
+from skewbox.model.store.card import BUNDLED_MODEL, COMMON_CLASS_SIZE, read_card
 from skewbox.model.structures.boxes import canonical, corners, upright_hulls
 from skewbox.model.structures.detections import Detections
 from skewbox.service.datasets.dota import read_label_file
@@ -95,7 +95,7 @@ def main():
         ThreadPoolExecutor(2) as pool,
     ):
         (served,) = server.client.get("/models").json()["models"]
-        card = ModelCard(**{name: served[name] for name in ModelCard.model_fields})
+        card = read_card(arguments.model or BUNDLED_MODEL)
         print(f"{card.name} on {served['backend']} in {served['precision']}")
         for name in arguments.sets:
             paths = sorted((arguments.data / name / "val" / "images").iterdir())

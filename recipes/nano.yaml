@@ -28,3 +28,15 @@ data:
 
 stages:
   - {steps: 4000, learning_rate: 0.002, seed: 4}
+  - steps: 8000
+    learning_rate: 0.0013
+    seed: 5
+    data:
+      isaid: {weight: 47, scales: [0.36, 2.1]}
+      isaid-more: {weight: 13, scales: [0.36, 2.1]}
+      hrsc-ships: {weight: 17, scales: [0.14, 1.15], mine_false_alarms: true}
+      spot-tanks: {weight: 10, scales: [0.7, 1.7], mine_false_alarms: true}
+      pleiades-aircraft: {weight: 3, scales: [0.3, 1.3], mine_false_alarms: true}
+      planet-ships: {weight: 2.5, mine_false_alarms: true}
+      wilderness: {weight: 5, mine_false_alarms: true}
+      towns: {weight: 2.5, mine_false_alarms: true}

@@ -67,8 +67,13 @@ def rank_by_class(images: Sequence[tuple[Detections, Objects]]) -> dict[int, Ran
     labels = np.concatenate([objects.labels for _, objects in images])
     difficult = np.concatenate([objects.difficult for _, objects in images])
     firsts = np.cumsum([0, *(len(objects) for _, objects in images)])
-    matches = [_match(*image, first) for image, first in zip(images, firsts, strict=False)]
-    ious, nearest = (np.concatenate(parts) for parts in zip(*matches, strict=True))
+    matches = [
+        best_overlaps(own, Detections(t.boxes, np.ones(len(t)), t.labels)) for own, t in images
+    ]
+    ious = np.concatenate([own for own, _ in matches])
+    nearest = np.concatenate(
+        [(own + first) * (iou > 0) for (iou, own), first in zip(matches, firsts, strict=False)]
+    )
     order, rankings = np.argsort(-found.scores, kind="stable"), {}
     for label, count in zip(*np.unique(labels[~difficult], return_counts=True), strict=True):
         own = order[found.labels[order] == label]
@@ -87,14 +92,14 @@ def best_threshold(rankings: Sequence[Ranking]) -> float:
     return float(best[len(best) // 2])
 
 
-def _match(found: Detections, objects: Objects, first: int) -> tuple[Floats, Ints]:
-    """Each detection's best IoU within its class, and that object's number from `first`."""
-    tree = shapely.STRtree(shapely.box(*bounds(objects.boxes).T))
+def best_overlaps(found: Detections, others: Detections) -> tuple[Floats, Ints]:
+    """Finds each box's best IoU with one of `others` in its class, and that one's row."""
+    tree = shapely.STRtree(shapely.box(*bounds(others.boxes).T))
     pairs = tree.query(shapely.box(*bounds(found.boxes).T))
-    rows, columns = pairs[:, found.labels[pairs[0]] == objects.labels[pairs[1]]]
-    overlaps = paired_iou(found.boxes[rows], objects.boxes[columns])
+    rows, columns = pairs[:, found.labels[pairs[0]] == others.labels[pairs[1]]]
+    overlaps = paired_iou(found.boxes[rows], others.boxes[columns])
     order = np.lexsort((columns, -overlaps))
     best = order[np.unique(rows[order], return_index=True)[1]]
     ious, nearest = np.zeros(len(found)), np.zeros(len(found), np.int64)
-    ious[rows[best]], nearest[rows[best]] = overlaps[best], first + columns[best]
+    ious[rows[best]], nearest[rows[best]] = overlaps[best], columns[best]
     return ious, nearest

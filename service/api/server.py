@@ -27,7 +27,6 @@ from skewbox.service.core.logs import configure_logs
 from skewbox.service.core.settings import Settings
 from skewbox.service.inference.batcher import Batcher, exit_for_restart
 from skewbox.service.inference.blocks import reduce_pixels
-from skewbox.service.inference.scales import REDUCTIONS
 from skewbox.service.inference.tiling import Rectangle
 from skewbox.service.io.gdal import limit_block_cache
 from skewbox.service.jobs.scheduler import Models, Scheduler, Served
@@ -124,8 +123,7 @@ def _warm(batcher: Batcher) -> None:
     tile = np.zeros((side, side, 3), np.uint8)
     # Something for the second stage to refine.
     tile[:_PATCH, :_PATCH] = generated_tiles(1, _PATCH, _PATCH)[0, :side, :side]
-    for factor in REDUCTIONS:
-        reduce_pixels(tile, Rectangle(0, 0, side, side), factor)
+    reduce_pixels(tile, Rectangle(0, 0, side, side))
     for future in [batcher.submit(tile) for _ in range(batcher.runtime.streams)]:
         future.result()
     rotated_nms(np.ones((2, 5)), np.ones(2), np.zeros(2, np.int64), max_iou=0.5)

@@ -27,7 +27,7 @@ from skewbox.service.inference.batcher import TileQueue
 from skewbox.service.inference.merging import join_tiles, merge, place
 from skewbox.service.inference.plan import Plan
 from skewbox.service.inference.scales import Levels
-from skewbox.service.inference.tiling import Block, Rectangle, Tile, subdivide
+from skewbox.service.inference.tiling import REDUCTION, Block, Rectangle, Tile, subdivide
 from skewbox.service.io.gdal import HandleThread
 from skewbox.service.raster.reader import SceneReader, open_scene
 
@@ -97,8 +97,7 @@ class BlockReader:
                 block = blocks[index]
                 pixels = self._assemble(block, streams) if block.level else next(finest)
                 if index in self._parts and index not in self._kept:
-                    finer, coarser = self._plan.levels.factors[block.level :][:2]
-                    self._keep(index, reduce_pixels(pixels, block.area, coarser // finer))
+                    self._keep(index, reduce_pixels(pixels, block.area))
                 yield pixels
 
     def _assemble(self, block: Block, streams: int) -> Pixels | None:
@@ -123,37 +122,33 @@ class BlockReader:
         self._kept_bytes += reduced[1].nbytes if reduced else 0
 
 
-def reduce_pixels(pixels: Pixels | None, area: Rectangle, factor: int) -> _Reduced:
+def reduce_pixels(pixels: Pixels | None, area: Rectangle) -> _Reduced:
     if pixels is None:
         return None
-    place = area.reduced(factor)
-    rows, columns = Rectangle(*(factor * n for n in place)).slices_in(area)
+    place = area.reduced()
+    rows, columns = Rectangle(*(REDUCTION * n for n in place)).slices_in(area)
     flat = np.ascontiguousarray(pixels).reshape(area.height, -1)
     small = np.empty((place.height, place.width * 3), np.uint8)
-    _average(flat, rows.start, 3 * columns.start, (0,) * factor, small)
+    _average(flat, rows.start, 3 * columns.start, small)
     return place, small.reshape(place.height, place.width, 3)
 
 
 @njit(cache=True, nogil=True)
-def _average(rows: Pixels, top: int, left: int, side: tuple[int, ...], small: Pixels) -> None:
-    """Each value of `small` becomes the mean of a square of interleaved RGB pixels.
-
-    The square's side is the length of a tuple, which numba compiles as a constant.
-    """
-    factor = len(side)
-    sums = np.empty(factor * small.shape[1], np.uint16)
+def _average(rows: Pixels, top: int, left: int, small: Pixels) -> None:
+    """Each value of `small` becomes the mean of a square of interleaved RGB pixels."""
+    sums = np.empty(REDUCTION * small.shape[1], np.uint16)
     for y in range(len(small)):
         sums[:] = 0
-        for row in range(top + factor * y, top + factor * (y + 1)):
+        for row in range(top + REDUCTION * y, top + REDUCTION * (y + 1)):
             line = rows[row, left:]
             for i in range(len(sums)):
                 sums[i] += line[i]
         for x in range(small.shape[1] // 3):
             for channel in range(3):
-                total = factor * factor // 2
-                for step in range(factor):
-                    total += sums[3 * (factor * x + step) + channel]
-                small[y, 3 * x + channel] = total // (factor * factor)
+                total = REDUCTION**2 // 2
+                for step in range(REDUCTION):
+                    total += sums[3 * (REDUCTION * x + step) + channel]
+                small[y, 3 * x + channel] = total // (REDUCTION**2)
 
 
 @dataclass(frozen=True)
@@ -207,7 +202,7 @@ class BlockRunner:
                         crowded += [tile.area] * result.crowded
                     if len(found := result.detections):
                         found = found[plan.levels.reported(found, block.level)]
-                        parts.append(place(found, tile, plan.min_scores))
+                        parts.append(place(found, tile, plan.min_scores, block.level))
                     on_tile()
                 yield BlockResult(join_tiles(parts), tiles_run, crowded)
 

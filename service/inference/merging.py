@@ -6,12 +6,13 @@ from dataclasses import replace
 import numpy as np
 import shapely
 
+from skewbox.model.engine.metrics import best_overlaps
 from skewbox.model.structures.boxes import Flags, Floats, Ints, bounds, corners, enclosing_boxes
 from skewbox.model.structures.detections import Detections
 from skewbox.model.structures.iou import paired_intersections
 from skewbox.model.structures.nms import rotated_nms
-from skewbox.service.inference.scales import SHORTEST_LARGE_OBJECT, Levels
-from skewbox.service.inference.tiling import Tile
+from skewbox.service.inference.scales import SHORTEST_LARGE_OBJECT
+from skewbox.service.inference.tiling import REDUCTION, Tile
 
 # Two tiles place an object a little differently, so each keeps those just past its core too.
 _CORE_SLACK = 12.0
@@ -22,6 +23,8 @@ _FRAGMENT_MAX_COVER = 0.6
 _STITCH_MIN_IOU = 0.5
 # A box with more of itself than this inside a better one of its class is a part of that object.
 _PART_MAX_COVER = 0.75
+# A large box that the next level also finds, by this IoU, loses this share of its doubt at most.
+_AGREEMENT_IOU, _AGREEMENT_GAIN = 0.5, 0.5
 
 # One lowest score for all classes, or one for each.
 Thresholds = float | Floats
@@ -58,11 +61,12 @@ def join_tiles(parts: Sequence[Detections]) -> Detections:
     return Detections.join([Detections.join([]).with_columns(cut_by=np.empty((0, 4))), *parts])
 
 
-def place(found: Detections, tile: Tile, min_score: Thresholds) -> Detections:
+def place(found: Detections, tile: Tile, min_score: Thresholds, level: int = 0) -> Detections:
     """Moves a tile's detections to its level's pixels, and keeps those that it sees best.
 
-    Weak fragments stay, since they may complete a strong one. For a box that a seam may have cut,
-    the column `cut_by` holds the tile's left, top, right and bottom, and otherwise NaN.
+    Weak fragments stay, since they may complete a strong one, and so do weak large boxes, which
+    another level may confirm. For a box that a seam may have cut, the column `cut_by` holds the
+    tile's left, top, right and bottom, and otherwise NaN.
     """
     start = np.array([tile.columns.start, tile.rows.start])
     end = np.array([tile.columns.end, tile.rows.end])
@@ -77,7 +81,8 @@ def place(found: Detections, tile: Tile, min_score: Thresholds) -> Detections:
     at_start = np.isfinite(core_start) & (extents[:, :2] < start + margin)
     at_end = np.isfinite(core_end) & (extents[:, 2:] > end - margin)
     cut = (at_start | at_end).any(axis=1)
-    kept = owned.all(axis=1) & (cut | _scores_enough(found, min_score))
+    is_large = found.boxes[:, 2] * REDUCTION**level > SHORTEST_LARGE_OBJECT
+    kept = owned.all(axis=1) & (cut | is_large | _scores_enough(found, min_score))
     return found[kept].with_columns(cut_by=np.where(cut[kept, None], np.append(start, end), np.nan))
 
 
@@ -86,20 +91,25 @@ def merge(
     *,
     min_score: Thresholds,
     max_iou: float,
-    plan: Levels | None = None,
+    first_levels: Sequence[int] = (),
 ) -> Detections:
-    """The objects of every level, finest first, in the finest one's pixels and best first.
+    """Merges the levels, finest first, into objects in the finest one's pixels, best first.
 
-    One level needs no `plan`.
+    A coarser level adds the classes whose one of `first_levels` it is, and others' large objects.
     """
-    found, cut = _stitched(levels[0], min_score)
-    for level, placed in enumerate(levels[1:], start=1):
-        assert plan is not None
-        coarse, coarse_cut = _stitched(placed, min_score)
-        coarse = replace(coarse, boxes=coarse.boxes * [*[plan.factors[level]] * 4, 1])
-        large = large_objects(coarse, found, plan.factors[level - 1])
-        large |= np.array(plan.first)[coarse.labels] == level
-        found, cut = Detections.join([found, coarse[large]]), np.append(cut, coarse_cut[large])
+    stitched = [_stitched(placed, REDUCTION**level) for level, placed in enumerate(levels)]
+    found, cut = Detections.join([]), np.zeros(0, bool)
+    for level, (own, own_cut) in enumerate(stitched):
+        own = _confirmed(
+            own, [stitched[i][0] for i in (level - 1, level + 1) if 0 <= i < len(levels)]
+        )
+        strong = _scores_enough(own, min_score)
+        own, own_cut = own[strong], own_cut[strong]
+        if level:
+            added = large_objects(own, found, REDUCTION ** (level - 1))
+            added |= np.array(first_levels)[own.labels] == level
+            own, own_cut = own[added], own_cut[added]
+        found, cut = Detections.join([found, own]), np.append(cut, own_cut)
     kept = rotated_nms(
         found.boxes,
         np.where(cut, _FRAGMENT_RANK, 1) * found.scores,
@@ -110,19 +120,35 @@ def merge(
     return found[kept[np.argsort(-found.scores[kept], kind="stable")]]
 
 
+def _confirmed(found: Detections, neighbours: Sequence[Detections]) -> Detections:
+    """Raises the score of each large box that a neighbouring level finds too."""
+    rows = np.flatnonzero(found.boxes[:, 2] > SHORTEST_LARGE_OBJECT)
+    if not (len(rows) and neighbours):
+        return found
+    others = Detections.join([own[own.boxes[:, 2] > SHORTEST_LARGE_OBJECT] for own in neighbours])
+    ious, nearest = best_overlaps(found[rows], others)
+    rows, nearest = rows[ious > _AGREEMENT_IOU], nearest[ious > _AGREEMENT_IOU]
+    scores = found.scores.copy()
+    both = np.minimum(scores[rows], others.scores[nearest])
+    scores[rows] += _AGREEMENT_GAIN * both * (1 - scores[rows])
+    return replace(found, scores=scores)
+
+
 def _scores_enough(found: Detections, min_score: Thresholds) -> Flags:
     return found.scores >= (
         min_score[found.labels] if isinstance(min_score, np.ndarray) else min_score
     )
 
 
-def _stitched(placed: Detections, min_score: Thresholds) -> tuple[Detections, Flags]:
-    """One level's boxes, and which of them were cut by a seam."""
+def _stitched(placed: Detections, factor: int) -> tuple[Detections, Flags]:
+    """Returns one level's boxes in the first one's pixels, and which were cut by a seam."""
     extents, found = placed.columns["cut_by"], replace(placed, columns={})
     cut = ~np.isnan(extents[:, 0])
     whole, joined = found[~cut], _stitch(found[cut], extents[cut])
-    found = Detections.join([whole, joined[_scores_enough(joined, min_score)]])
-    return found, np.arange(len(found)) >= len(whole)
+    found = Detections.join([whole, joined])
+    return replace(found, boxes=found.boxes * [*[factor] * 4, 1]), np.arange(len(found)) >= len(
+        whole
+    )
 
 
 def _stitch(fragments: Detections, extents: Floats) -> Detections:

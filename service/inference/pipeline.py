@@ -22,6 +22,7 @@ from skewbox.service.inference.merging import join_tiles, merge
 from skewbox.service.inference.options import DetectOptions
 from skewbox.service.inference.plan import Plan, open_plan
 from skewbox.service.inference.results import Metadata, SceneResult, count_by_class, locate
+from skewbox.service.inference.tiling import REDUCTION
 from skewbox.service.io.sources import Source
 
 _CROWDED_TILES_NAMED = 10
@@ -173,7 +174,7 @@ def _merged(plan: Plan, results: Sequence[BlockResult]) -> Detections:
         [join_tiles(parts) for parts in levels],
         min_score=plan.min_scores,
         max_iou=plan.card.max_iou,
-        plan=plan.levels,
+        first_levels=plan.levels.first,
     )
     found = replace(found, boxes=found.boxes + np.array([*plan.window[:2], 0, 0, 0]))
     if plan.area is None:
@@ -183,7 +184,7 @@ def _merged(plan: Plan, results: Sequence[BlockResult]) -> Detections:
 
 def _crowding_warnings(plan: Plan, results: Sequence[BlockResult]) -> list[str]:
     crowded = [
-        np.multiply(area[:2], plan.levels.factors[block.level])
+        np.multiply(area[:2], REDUCTION**block.level)
         for block, result in zip(plan.blocks, results, strict=True)
         for area in result.crowded
     ]

@@ -114,7 +114,7 @@ def _plan(scene: SceneReader, card: ModelCard, options: DetectOptions) -> Plan:
         window.height,
         card.tile_sides,
         card.tile_overlap,
-        factors=levels.factors_needed,
+        levels=levels.count,
         within=searched,
     )
     chosen = {"bands": scene.bands, "rescale": scene.rescale}

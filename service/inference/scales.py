@@ -2,8 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
-from operator import mul
 
 import numpy as np
 
@@ -12,7 +10,7 @@ from skewbox.model.structures.boxes import Flags, Floats
 from skewbox.model.structures.detections import Detections
 from skewbox.service.core.errors import OptionError
 from skewbox.service.inference.options import DetectOptions
-from skewbox.service.inference.tiling import Rectangle
+from skewbox.service.inference.tiling import REDUCTION, Rectangle
 from skewbox.service.raster.reader import SceneReader
 
 # In the finer pass's pixels. That pass is the better judge of anything shorter.
@@ -43,12 +41,8 @@ _DOTA_LENGTHS_M = {
 
 MAX_ENLARGEMENT = 4.0
 # A model copes with a scale or an aspect this far off, and resampling would only blur.
-TOLERANCE = 1.15
+_TOLERANCE = 1.15
 
-_REDUCTION = 4
-# After an enlargement for small objects, the next level suits those that are not small.
-_REDUCTION_AFTER_ENLARGING = 2
-REDUCTIONS = (_REDUCTION, _REDUCTION_AFTER_ENLARGING)
 # A level no longer than this holds no object that is too large for the model.
 _LONGEST_WITHOUT_NEXT_LEVEL = 512
 
@@ -100,7 +94,7 @@ def choose_scaling(scene: SceneReader, card: ModelCard, options: DetectOptions) 
                 f"gsd was not used, since the image's location gives {gsd:.3g} m a pixel."
             )
         # Longitude and latitude grids squash objects, by half at 60° north.
-        if options.scale is None and metres.max() / metres.min() > TOLERANCE:
+        if options.scale is None and metres.max() / metres.min() > _TOLERANCE:
             extent = extent * metres / gsd
 
     scale = options.scale or (1.0 if gsd is None else _scale_for(gsd, card, scene.source.name))
@@ -109,7 +103,7 @@ def choose_scaling(scene: SceneReader, card: ModelCard, options: DetectOptions) 
         # Enlarging adds no detail, and shrinking takes some away.
         seen_at = gsd / min(scale, 1)
         unseen = [n for n in too_small_to_see(card, seen_at) if n in (options.classes or [n])]
-        if unseen or (card.gsd_range_m and seen_at > card.gsd_range_m[1] * TOLERANCE):
+        if unseen or (card.gsd_range_m and seen_at > card.gsd_range_m[1] * _TOLERANCE):
             warnings.append(_coarseness_warning(seen_at, unseen))
     size = np.maximum(np.round(extent * scale), 1)
     pixel_size = np.array([scene.width, scene.height]) / size
@@ -120,10 +114,10 @@ def _scale_for(gsd: float, card: ModelCard, name: str) -> float:
     if card.gsd_range_m is None:
         return 1.0
     finest, coarsest = card.gsd_range_m
-    if gsd < finest / TOLERANCE:
+    if gsd < finest / _TOLERANCE:
         return gsd / finest
     if gsd > coarsest * MAX_ENLARGEMENT or (
-        gsd > coarsest * TOLERANCE and too_small_to_see(card, gsd) == [*card.classes]
+        gsd > coarsest * _TOLERANCE and too_small_to_see(card, gsd) == [*card.classes]
     ):
         raise OptionError(
             f"{name} is too coarse: it has {gsd:.3g} m a pixel, and {card.name} works at "
@@ -131,7 +125,7 @@ def _scale_for(gsd: float, card: ModelCard, name: str) -> float:
         )
     enlarge_to = card.enlarge_to_m if gains_from_enlarging(card, gsd) else None
     scale = gsd / (enlarge_to or coarsest)
-    return min(scale, MAX_ENLARGEMENT) if scale > TOLERANCE else 1.0
+    return min(scale, MAX_ENLARGEMENT) if scale > _TOLERANCE else 1.0
 
 
 def _coarseness_warning(gsd: float, unseen: list[str]) -> str:
@@ -146,8 +140,6 @@ def _coarseness_warning(gsd: float, unseen: list[str]) -> str:
 class Levels:
     """A pyramid over the resampled scene. No class's objects depend on which others are wanted."""
 
-    # The factor by which each level is smaller than the resampled scene.
-    factors: tuple[int, ...]
     # For each class, the level that finds all but its largest objects.
     first: tuple[int, ...]
     # For each level and class, the shortest and longest box that is reported, in that level's
@@ -155,10 +147,9 @@ class Levels:
     lengths: tuple[tuple[tuple[float, float], ...], ...]
 
     @property
-    def factors_needed(self) -> tuple[int, ...]:
-        """The factors up to the last level that is run, since each is made from the one before."""
-        searched = [level for level in range(len(self.factors)) if self.is_searched(level)]
-        return self.factors[: max(searched, default=-1) + 1]
+    def count(self) -> int:
+        """The levels up to the last that is run, since each is made from the one before."""
+        return max((i + 1 for i in range(len(self.lengths)) if self.is_searched(i)), default=0)
 
     def is_searched(self, level: int) -> bool:
         return any(shortest < longest for shortest, longest in self.lengths[level])
@@ -175,10 +166,10 @@ def plan_levels(
     gsd = scaling.gsd and scaling.gsd / scaling.scale
     # A user who sets the scale wants the classes searched at it.
     sizes = card.class_sizes if gsd and options.scale is None else {}
-    factors = _factors(window, gsd, card, was_enlarged=bool(sizes) and scaling.scale > 1)
+    factors = [REDUCTION**level for level in range(_level_count(window, gsd, card))]
 
     def first_level(name: str) -> int:
-        coarsest = sizes[name].reduce_to_m * TOLERANCE if name in sizes else 0
+        coarsest = sizes[name].reduce_to_m if name in sizes else 0
         return sum(factor * (gsd or math.inf) <= coarsest for factor in factors[1:])
 
     def lengths(name: str, level: int) -> tuple[float, float]:
@@ -195,26 +186,17 @@ def plan_levels(
         return shortest / factors[level], longest / factors[level]
 
     return Levels(
-        factors,
         tuple(map(first_level, card.classes)),
         tuple(tuple(lengths(name, i) for name in card.classes) for i in range(len(factors))),
     )
 
 
-def _factors(
-    window: Rectangle, gsd: float | None, card: ModelCard, was_enlarged: bool
-) -> tuple[int, ...]:
-    """Chooses the levels.
-
-    Fine imagery gets a third level, since a ship in it can be thousands of pixels long.
-    """
-    steps = [_REDUCTION_AFTER_ENLARGING, _REDUCTION] if was_enlarged else [_REDUCTION]
-    if gsd and card.gsd_range_m and _REDUCTION * gsd <= min(card.gsd_range_m[1], 1.0):
-        steps = [steps[0], _REDUCTION]
-    factors = [*accumulate(steps, mul, initial=1)]
+def _level_count(window: Rectangle, gsd: float | None, card: ModelCard) -> int:
+    """Counts the levels. Fine imagery gets a third, since a ship in it is thousands of pixels."""
+    is_fine = gsd and card.gsd_range_m and REDUCTION * gsd <= min(card.gsd_range_m[1], 1.0)
     shorter, longer = sorted(window[2:])
-    count = sum(
-        longer > _LONGEST_WITHOUT_NEXT_LEVEL * finer and shorter >= coarser
-        for finer, coarser in pairwise(factors)
+    return 1 + sum(
+        longer > _LONGEST_WITHOUT_NEXT_LEVEL * REDUCTION**finer
+        and shorter >= REDUCTION ** (finer + 1)
+        for finer in range(2 if is_fine else 1)
     )
-    return tuple(factors[: count + 1])

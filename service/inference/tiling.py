@@ -11,6 +11,8 @@ import shapely
 
 from skewbox.model.structures.boxes import Pixels
 
+# Each level is smaller than the one before by this factor.
+REDUCTION = 4
 _TILES_A_BLOCK = 6
 _SUBDIVISION_OVERLAP = 64
 
@@ -34,10 +36,10 @@ class Rectangle(NamedTuple):
         bottom = min(self.top + self.height, other.top + other.height)
         return Rectangle(left, top, max(right - left, 0), max(bottom - top, 0))
 
-    def reduced(self, factor: int) -> "Rectangle":
-        """The pixels of a level `factor` times smaller that lie wholly within this."""
-        left, top = -(-self.left // factor), -(-self.top // factor)
-        right, bottom = (self.left + self.width) // factor, (self.top + self.height) // factor
+    def reduced(self) -> "Rectangle":
+        """The pixels of the next level that lie wholly within this."""
+        left, top = -(-self.left // REDUCTION), -(-self.top // REDUCTION)
+        right, bottom = (self.left + self.width) // REDUCTION, (self.top + self.height) // REDUCTION
         return Rectangle(left, top, right - left, bottom - top)
 
     def slices_in(self, outer: "Rectangle") -> tuple[slice, slice]:
@@ -103,24 +105,24 @@ def plan_blocks(
     sides: Sequence[int],
     overlap: int,
     *,
-    factors: Sequence[int] = (1,),
+    levels: int = 1,
     within: shapely.Geometry | None = None,
 ) -> list[Block]:
     """Lays blocks row after row, with each coarse one right after the last of its parts.
 
-    Each level is smaller by its one of `factors`. Tiles that show nothing `within` are left out.
+    Tiles that show nothing `within` are left out.
     """
-    if not width * height * len(factors):
+    if not width * height * levels:
         return []
     runs = _runs(width, height, sides, overlap, within)
     # A block's key is its place in the order, and its parts are keys until the end.
     finer: dict[tuple[int, ...], Block] = {(i,): Block(tiles) for i, tiles in enumerate(runs)}
     keyed: list[tuple[tuple[int, ...], Block, list[tuple[int, ...]]]]
     keyed = [(key, block, []) for key, block in finer.items()]
-    for level in range(1, len(factors)):
-        keys, blocks, step = list(finer), {}, factors[level] // factors[level - 1]
-        index = shapely.STRtree([block.area.reduced(step).outline for block in finer.values()])
-        width, height = width // step, height // step
+    for level in range(1, levels):
+        keys, blocks = list(finer), {}
+        index = shapely.STRtree([block.area.reduced().outline for block in finer.values()])
+        width, height = width // REDUCTION, height // REDUCTION
         for i, tiles in enumerate(_runs(width, height, sides, overlap, None)):
             block = Block(tiles, level)
             if parts := sorted(keys[j] for j in index.query(block.area.outline)):

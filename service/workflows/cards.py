@@ -26,8 +26,8 @@ from skewbox.service.inference.scales import GIANT
 
 # Imagery is enlarged until the smallest class's larger objects are this many pixels long,
 _ENLARGED_PIXELS = 13
-# and may be reduced until a class's smaller objects are this many.
-_REDUCED_PIXELS = 9
+# and may be reduced until a class's smaller objects are this many. Under that, some are lost.
+_REDUCED_PIXELS = 32
 # A credible object is within this factor of the measured extremes, where those rest on so many.
 _MARGIN, _ENOUGH_OBJECTS = 3, 100
 _LEAST_REFERENCE_OBJECTS = 3

@@ -17,7 +17,7 @@ SIZES = {
     "class_lengths_m": {"ship": 5.2, "plane": 60},
     "class_sizes": {
         "ship": ClassSize(length_range_m=(2, 20), reduce_to_m=0.4),
-        "plane": ClassSize(length_range_m=(5, 200), reduce_to_m=0.8),
+        "plane": ClassSize(length_range_m=(5, 200), reduce_to_m=1.6),
     },
 }
 BOATS = [(100 + 150 * i, 60, 24, 10, i) for i in range(15)]
@@ -59,7 +59,7 @@ def test_only_the_levels_that_a_class_needs_are_run(measured, scene):
         classes: search(measured, scene, gsd=0.5, classes=classes)["metadata"]["tiles"]
         for classes in ("ship", "plane", "ship,plane")
     }
-    assert tiles["ship"] + tiles["plane"] == tiles["ship,plane"] > 3 * tiles["plane"]
+    assert tiles["ship"] + tiles["plane"] == tiles["ship,plane"] > 8 * tiles["plane"]
 
 
 @pytest.mark.parametrize(("gsd", "scale"), [(0.3, 1), (0.5, 1.25), (0.8, 2), (1.2, 1), (3, 1)])
@@ -101,3 +101,17 @@ def test_a_part_gives_way_to_its_whole_but_not_a_neighbour_or_another_class():
     found = Detections(boxes, np.array([0.9, 0.7, 0.7, 0.7]), np.array([0, 0, 0, 1]))
     merged = merge([found.with_columns(cut_by=np.full((4, 4), np.nan))], min_score=0.3, max_iou=0.2)
     np.testing.assert_array_equal(merged.boxes, boxes[[0, 2, 3]])
+
+
+def test_a_large_box_that_two_levels_agree_on_scores_higher_whatever_the_threshold():
+    def level(boxes, scores):
+        found = Detections(np.array(boxes, float), np.array(scores), np.zeros(len(scores), int))
+        return found.with_columns(cut_by=np.full((len(scores), 4), np.nan))
+
+    fine = level([(400, 100, 320, 40, 0), (400, 500, 320, 40, 0)], [0.4, 0.55])
+    coarse = level([(100, 25, 80, 10, 0)], [0.5])
+    scores = [
+        merge([fine, coarse], min_score=least, max_iou=0.2, first_levels=[0]).scores.tolist()
+        for least in (0.05, 0.58)
+    ]
+    assert scores == [pytest.approx([0.6, 0.55]), pytest.approx([0.6])]
