@@ -67,13 +67,13 @@ class TwoStageRuntime(BaseRuntime):
 
     def detect(self, tiles: Pixels) -> list[TileResult]:
         selection, tile_shape = self.card.network.selection, np.array(tiles.shape[1:3], np.int64)
-        cap, results = selection.max_proposals, []
+        cap, added, results = selection.max_proposals, self.card.network.added_heads, []
         for pyramid, proposals, proposal_scores in zip(*self.run_trunk(tiles), strict=True):
             rois, scores = select_proposals(proposals, proposal_scores, selection)
             found = Detections.join([])
             if len(rois):
                 boxes, class_scores = self.run_head(pyramid[None], rois[None, :cap], tile_shape)
-                found = select_detections(boxes[0], class_scores[0], scores[:cap], selection)
+                found = select_detections(boxes[0], class_scores[0], scores[:cap], selection, added)
             best_cut = max(proposal_scores[:, -1].max(), scores[cap:].max(initial=0))
             results.append(TileResult(found, bool(best_cut > selection.crowded_score)))
         return results

@@ -63,11 +63,14 @@ class DeviceRuntime(TwoStageRuntime):
 
     def detect(self, tiles: Pixels) -> list[TileResult]:
         selection, results = self.card.network.selection, list[TileResult]()
+        added = self.card.network.added_heads
         while len(results) < len(tiles):
             outputs = self._attempt(tiles[len(results) :][: self.batch_size])
             for boxes, class_scores, scores, crowded in zip(*outputs, strict=True):
                 used = slice(np.count_nonzero(scores >= 0))
-                found = select_detections(boxes[used], class_scores[used], scores[used], selection)
+                found = select_detections(
+                    boxes[used], class_scores[used], scores[used], selection, added
+                )
                 results.append(TileResult(found, bool(crowded)))
         return results
 

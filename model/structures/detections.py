@@ -75,9 +75,16 @@ def select_proposals(boxes: Floats, scores: Floats, selection: Selection) -> tup
 
 
 def select_detections(
-    boxes: Floats, class_scores: Floats, proposal_scores: Floats, selection: Selection
+    boxes: Floats,
+    class_scores: Floats,
+    proposal_scores: Floats,
+    selection: Selection,
+    added_heads: Sequence[Sequence[int]] = (),
 ) -> Detections:
     """Every class of every refined box that scores, after NMS within each class, best first."""
+    heads = np.zeros(class_scores.shape[1], np.int64)
+    for place, own in enumerate(added_heads, start=1):
+        heads[list(own)] = place
     totals, power = class_scores.sum(axis=1, keepdims=True), selection.share_power
     class_scores = class_scores**power * totals ** (1 - power)
     scores = (
@@ -86,15 +93,18 @@ def select_detections(
     rois, labels = np.nonzero((class_scores > selection.min_class_score) & (scores > SCORE_FLOOR))
     found = Detections(as_boxes(boxes[rois]), scores[rois, labels].astype(np.float64), labels)
     found = found[rotated_nms(found.boxes, found.scores, found.labels, max_iou=selection.max_iou)]
-    return _demote_second_labels(found, selection)
+    return _demote_second_labels(found, heads[found.labels], selection)
 
 
-def _demote_second_labels(found: Detections, selection: Selection) -> Detections:
-    """A van that could be a car or a lorry is one object, so it should be counted once."""
+def _demote_second_labels(found: Detections, heads: Ints, selection: Selection) -> Detections:
+    """Lowers an object's second class, so that a van is not both a car and a lorry.
+
+    An added head has never seen the other heads' objects, so it has no say in their scores.
+    """
     factor, ceiling = selection.second_label_factor, selection.second_label_ceiling
     if factor == 1 and ceiling is None:
         return found
-    first = rotated_nms(found.boxes, found.scores, 0 * found.labels, max_iou=_SAME_OBJECT_IOU)
+    first = rotated_nms(found.boxes, found.scores, heads, max_iou=_SAME_OBJECT_IOU)
     scores = found.scores * factor
     if ceiling is not None:
         scores = ceiling * np.tanh(scores / ceiling)

@@ -33,15 +33,16 @@ def found_by(folder, tiles):
     return TorchRuntime(folder, "fp32").detect(tiles)[0].detections
 
 
-def test_new_heads_with_proposals_everywhere_change_no_box_of_the_others(tmp_path, marina):
+def test_new_heads_that_report_everything_change_no_box_of_the_others(tmp_path, marina):
     detector = with_added(tmp_path, (15,), ["kayak"])
     with torch.no_grad():
-        detector.added[0].box_head.classify.bias[0] = -30
+        detector.added[0].box_head.classify.bias[0] = 30
         for predictor in detector.added[0].proposal_head.predictors:
             predictor.output.bias[:: predictor.values] += 2
     save_weights(detector, tmp_path)
     before, after = found_by(BUNDLED_MODEL, marina), found_by(tmp_path, marina)
-    assert len(before) > 100
+    after, kayaks = after[after.labels < 15], after[after.labels == 15]
+    assert min(len(before), len(kayaks)) > 100
     np.testing.assert_allclose(after.scores, before.scores, atol=1e-5)
     assert matched_share(before.boxes, after.boxes, 0.999) == 1
 

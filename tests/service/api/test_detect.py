@@ -187,7 +187,7 @@ def test_uploads_left_by_a_crash_are_removed_at_the_next_start(tmp_path):
 
 
 LOSING_ITS_DEVICE = """#!{python}
-from skewbox.export.runtimes.onnx_cpu import OnnxCpuRuntime
+from skewbox.export.runtimes.onnx import OnnxCpuRuntime
 from skewbox.model.errors import DeviceLostError
 from skewbox.service.cli import main
 sound = OnnxCpuRuntime.detect

@@ -54,7 +54,7 @@ def test_only_one_module_uses_private_names_of_rasterio_and_none_of_torch():
             if isinstance(node, ast.ImportFrom):
                 names = [f"{node.module}.{alias.name}" for alias in node.names]
             for first, *rest in (name.split(".") for name in names):
-                is_private = any(part[0] == "_" and part[:2] != "__" for part in rest)
+                is_private = any(part[:1] == "_" and part[:2] != "__" for part in rest)
                 if first in ("rasterio", "torch") and is_private:
                     users.add((first, path.relative_to(ROOT).as_posix()))
     assert users == {("rasterio", "service/io/gdal.py")}
