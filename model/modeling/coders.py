@@ -1,6 +1,6 @@
 """Between boxes and the numbers that the two heads regress.
 
-Anchors are ``(cx, cy, width, height)`` and boxes follow `skewbox.model.boxes`, on the last axis.
+Anchors are ``(cx, cy, width, height)`` and boxes follow `skewbox.model.structures.boxes`, on the last axis.
 """
 
 import math

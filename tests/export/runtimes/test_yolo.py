@@ -190,7 +190,7 @@ def test_only_onnx_runtime_is_tried(tmp_path, monkeypatch):
         tried.append(candidate.backend)
         raise BackendError("no GPU")
 
-    monkeypatch.setattr(selection, "run_trial", fail)
+    monkeypatch.setattr(selection, "validate_backend", fail)
     runtime = load_runtime(model, tmp_path)
     assert (tried, len(runtime.warnings)) == (["onnxruntime-cuda"], 1)
     with pytest.raises(BackendError, match="is a YOLO graph"):

@@ -26,14 +26,14 @@ FLOAT, HALF, INT64 = trt.DataType.FLOAT, trt.DataType.HALF, trt.DataType.INT64
 BUILD = """
 import sys
 from pathlib import Path
-from skewbox.export.trt.builder import build_engines
+from skewbox.export.tensorrt.builder import build_engines
 model, precision, engines = sys.argv[1:]
 build_engines(Path(model), precision, Path(engines), Path(engines, "timing.cache"))
 """
 PARSE_WITH_PLUGINS = """
 import os, sys
 import tensorrt as trt
-from skewbox.export.trt import plugins, shared
+from skewbox.export.tensorrt import LOGGER, plugins
 create = plugins.Creator.create_plugin
 def report(self, *arguments):
     plugin = create(self, *arguments)
@@ -42,9 +42,9 @@ def report(self, *arguments):
     os._exit(0)
 plugins.Creator.create_plugin = report
 plugins.register_plugins()
-builder = trt.Builder(shared.LOGGER)
+builder = trt.Builder(LOGGER)
 network = builder.create_network()
-trt.OnnxParser(network, shared.LOGGER).parse_from_file(sys.argv[1])
+trt.OnnxParser(network, LOGGER).parse_from_file(sys.argv[1])
 """
 
 

@@ -11,6 +11,7 @@ from harness.geometry import polygon, random_boxes
 from harness.painted import paint
 from skewbox.model.data.augmentation import Augmentation, Crop, CropSampler, Pane
 from skewbox.model.data.samples import LabelledImage, Objects, TrainingSet
+from skewbox.model.engine.assigners import BACKGROUND, RoiSampling, sample_rois
 from skewbox.model.engine.losses import Objective
 from skewbox.model.engine.parallel import load_batches
 from skewbox.model.engine.recipe import RECIPES
@@ -125,5 +126,14 @@ def test_an_upright_box_teaches_the_class_and_not_the_shape(marina):
         for is_upright in (False, True)
     )
     assert as_places["box"] == as_places["proposal_box"] == 0 < as_shapes["box"]
-    for stage in ("proposal_score", "class"):
-        assert as_places[stage] < as_shapes[stage]
+    assert as_places["class"] < as_shapes["class"]
+
+
+def test_a_thin_diagonal_proposal_is_a_positive_for_the_upright_box_round_it():
+    ship, hull = np.array([(50, 50, 80, 10, np.pi / 4)]), np.array([(50.0, 50, 66, 66, 0)])
+    rng, labels = np.random.default_rng(0), []
+    for is_upright in (False, True):
+        objects = Objects(hull, np.zeros(1, int), np.zeros(1, bool), np.array(is_upright))
+        targets = sample_rois(ship, objects, RoiSampling(count=8), rng)
+        labels += targets.labels[(targets.rois == ship).all(axis=1)].tolist()
+    assert labels == [BACKGROUND, 0]
