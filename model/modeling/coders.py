@@ -1,6 +1,7 @@
 """Between boxes and the numbers that the two heads regress.
 
-Anchors are ``(cx, cy, width, height)`` and boxes follow `skewbox.model.structures.boxes`, on the last axis.
+Along the last axis, anchors are ``(cx, cy, width, height)`` and boxes follow
+`skewbox.model.structures.boxes`.
 """
 
 import math

@@ -134,6 +134,9 @@ class Database:
     def spec(self) -> JobSpec:
         return JobSpec.model_validate_json(self._one("SELECT text FROM orders"))
 
+    def save_spec(self, spec: JobSpec) -> None:
+        self._run("UPDATE orders SET text = ?", [spec.model_dump_json(exclude_none=True)])
+
     def state(self) -> State:
         return State.model_validate_json(self._one("SELECT state FROM job"))
 

@@ -382,12 +382,14 @@ class JobExecution:
         self._stopping.set()
         self._wake.set()
 
-    def run(self, open_executor: OpenExecutor) -> None:
+    def run(self, open_executor: OpenExecutor, upgraded: Callable[[JobSpec], JobSpec]) -> None:
         with self._resources, suppress(StoppedError):
             try:
                 if not self._progress.state.finished:
                     _log.info("Taking up the job, with %d inputs left", len(self._entries))
                     self._write(self._save_strikes)
+                    if self._entries and (spec := upgraded(self._spec)) != self._spec:
+                        self._write(lambda: self._change_model(spec))
                     self._run_inputs(open_executor)
                     self._finalise()
             finally:
@@ -397,6 +399,24 @@ class JobExecution:
         if self._progress.strikes != self._database.strikes():
             with self._database.transaction():
                 self._database.save_strikes(self._progress.strikes)
+
+    def _change_model(self, spec: JobSpec) -> None:
+        """Starts the unfinished inputs over on another model, and marks the finished ones."""
+        database, state = self._database, self._progress.state.model_copy(deep=True)
+        earlier = [database.input(entry.index) for entry in database.successful()]
+        for shown in earlier:
+            shown.warnings.append("It was searched before an upgrade replaced the model.")
+        state.precision = None
+        state.warnings.append(
+            f"An upgrade replaced the model {spec.model}. {len(earlier)} of the inputs had been "
+            "searched by then, and say so in their warnings; the others have the new model."
+        )
+        with database.transaction():
+            database.drop_blocks(entry.index for entry in self._entries)
+            database.save_inputs(earlier)
+            database.save_state(state)
+            database.save_spec(spec)
+        self._spec, self._progress.state = spec, state
 
     def _run_inputs(self, open_executor: OpenExecutor) -> None:
         if not self._entries:

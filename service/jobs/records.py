@@ -20,7 +20,7 @@ def now() -> datetime:
 
 
 class JobSpec(BaseModel):
-    """What was asked for. It never changes."""
+    """What was asked for. Only an upgrade that replaces the bundled model changes it."""
 
     options: DetectOptions
     mosaic: bool = False

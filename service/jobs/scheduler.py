@@ -13,7 +13,7 @@ from filelock import Timeout
 
 from skewbox.export.selection import load_runtime
 from skewbox.model.errors import BackendError, ModelError
-from skewbox.model.store.card import model_digest, read_card
+from skewbox.model.store.card import BUNDLED_MODEL, model_digest, read_card
 from skewbox.service.core.logs import logging_about
 from skewbox.service.core.settings import Settings
 from skewbox.service.inference.batcher import Batcher, TileQueue, exit_for_restart
@@ -41,6 +41,13 @@ class Served:
     batcher: Batcher
 
 
+def _is_unchanged(spec: JobSpec) -> bool:
+    try:
+        return model_digest(Path(spec.model_folder)) == spec.model_digest
+    except (ModelError, OSError):
+        return False
+
+
 class Models:
     def __init__(self, settings: Settings, served: Mapping[str, Served]) -> None:
         """Takes the `served` models by name, with the default first."""
@@ -52,14 +59,21 @@ class Models:
     def folder(self, spec: JobSpec) -> Path:
         if served := self.serving(spec):
             return served.folder
-        try:
-            if model_digest(Path(spec.model_folder)) == spec.model_digest:
-                return Path(spec.model_folder)
-        except (ModelError, OSError):
-            pass
+        if _is_unchanged(spec):
+            return Path(spec.model_folder)
         raise ModelError(
             f"the model {spec.model} has changed or gone since the job began; submit the "
             "unfinished inputs again"
+        )
+
+    def upgraded(self, spec: JobSpec) -> JobSpec:
+        """Moves a job whose bundled model an upgrade has replaced to the model of its name."""
+        was_bundled = Path(spec.model_folder).name == BUNDLED_MODEL.name
+        if not was_bundled or self.serving(spec) or _is_unchanged(spec):
+            return spec
+        folder = self.served[spec.model].folder if spec.model in self.served else BUNDLED_MODEL
+        return spec.model_copy(
+            update={"model_folder": str(folder), "model_digest": model_digest(folder)}
         )
 
     @contextmanager
@@ -175,7 +189,7 @@ class Scheduler:
     def _run(self, job: str, run: JobExecution) -> None:
         try:
             with logging_about(job=job):
-                run.run(self._executor)
+                run.run(self._executor, self.models.upgraded)
         except Exception:  # noqa: BLE001 - it is logged, and the job is taken up again.
             self._log_fault(job)
             self._not_before[job] = time.monotonic() + _SECONDS_AFTER_A_FAULT

@@ -15,6 +15,7 @@ from datetime import timedelta
 from pathlib import Path
 
 from filelock import FileLock
+from pydantic import ValidationError
 
 from skewbox.service.core.addresses import printable
 from skewbox.service.core.errors import (
@@ -63,6 +64,10 @@ class JobStore:
             if isinstance(error, sqlite3.OperationalError) and error.sqlite_errorcode != 1:
                 raise NoRoomError(f"job {job} cannot be read now ({error}); try again") from None
             raise ConflictError(f"job {job} is damaged ({error}); delete it") from None
+        except ValidationError:
+            raise ConflictError(
+                f"job {job} is damaged (a record is unreadable); delete it"
+            ) from None
 
     def states(self) -> dict[str, State]:
         """Returns every readable job's state, oldest first.

@@ -52,10 +52,11 @@ class Site:
         )
 
     @contextmanager
-    def serving(self, runtime=None, digest="paint", alone=True):
+    def serving(self, runtime=None, digest="paint", alone=True, folder=None):
         runtime = runtime or Rationed()
         with Batcher(runtime) as batcher:
-            models = Models(self.store.settings, {"paint": Served(self.folder, digest, batcher)})
+            served = Served(folder or self.folder, digest, batcher)
+            models = Models(self.store.settings, {"paint": served})
             with Scheduler(self.store, models, self.folder, alone=alone) as runner:
                 yield runtime
                 for run, _ in list(runner._runs.values()):
@@ -154,6 +155,23 @@ def test_a_job_loads_the_model_and_precision_that_it_began_with(site, tmp_path):
     assert (metadata.model, metadata.precision, runtime.tiles) == ("nano", "fp32", 0)
 
 
+def test_a_job_on_a_bundled_model_that_an_upgrade_replaced_ends_on_the_new_one(
+    site, tmp_path, painted
+):
+    earlier = Served(tmp_path / "0.4.0/bundled", "paint", Batcher(PaintRuntime()))
+    small, large = harbour(tmp_path / "a.tif"), harbour(tmp_path / "b.tif", 20_000)
+    job = site.submit(small, large, served=earlier)
+    with site.serving(Rationed(12)):
+        wait_until(lambda: site.shown(job)["inputs"][0]["status"] == "successful")
+        wait_until(lambda: site.shown(job)["inputs"][1]["progress"] > 0)
+    with site.serving(digest=model_digest(BUNDLED_MODEL), folder=BUNDLED_MODEL) as runtime:
+        shown = site.finished(job)
+    assert shown["status"] == "successful"
+    assert runtime.tiles == search(painted, large)["metadata"]["tiles"]
+    assert "1 of the inputs had been searched" in shown["warnings"][0]
+    assert ["upgrade" in str(own["warnings"]) for own in shown["inputs"]] == [True, False]
+
+
 def test_narrower_roots_apply_to_a_stored_job(site, tmp_path):
     job = site.submit(harbour(tmp_path / "a.tif"))
     site.store.settings.input_roots = []
@@ -213,6 +231,17 @@ def test_a_damaged_or_later_job_stands_in_no_others_way(site, tmp_path):
         with pytest.raises(ConflictError, match=cause):
             site.shown(job)
     assert site.store.ids() == [damaged, later, sound]
+
+
+def test_a_flipped_bit_in_a_jobs_state_marks_that_job_alone(site, tmp_path):
+    damaged, sound = (site.submit(harbour(tmp_path / "a.tif")) for _ in "12")
+    path = site.store.root / damaged / "job.sqlite"
+    path.write_bytes(path.read_bytes().replace(b'"accepted","message"', b'"acceptee","message"'))
+    with site.serving():
+        assert site.finished(sound)["status"] == "successful"
+    with pytest.raises(ConflictError, match="is damaged"):
+        site.shown(damaged)
+    assert list(site.store.states()) == [sound]
 
 
 def test_results_survive_a_move_and_stay_until_the_retention_period(site, tmp_path):
