@@ -1,6 +1,7 @@
 """The part of a scene that `bbox` and `aoi` ask for."""
 
 import json
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,8 @@ from skewbox.service.geo.georeferencing import LONGITUDE_LATITUDE, Georeferencin
 _MIN_SQUARE_PIXELS = 16
 
 
+# A request checks it and then uses it, and a job uses it for each input.
+@lru_cache(maxsize=1)
 def parse_aoi(text: str) -> tuple[shapely.Geometry, str | None]:
     """The union of the GeoJSON's polygons, and the system that its legacy `crs` member names."""
     try:

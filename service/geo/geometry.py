@@ -76,9 +76,18 @@ def with_short_edges(shape: Geometry) -> Geometry:
 
 def polygons_of(shapes: Any) -> Geometry:
     """Unites shapes, repaired, and without the stray lines and points that cutting leaves."""
+    parts = _polygonal_parts(shapes)
+    # Most are apart already, and checking that takes a tenth of the time of a union.
+    is_flat = (shapely.get_type_id(parts) == shapely.GeometryType.POLYGON).all()
+    if len(parts) > 1 and is_flat and (whole := shapely.multipolygons(parts)).is_valid:
+        return whole
     valid = shapely.make_valid(shapes, method="structure", keep_collapsed=False)
-    parts = shapely.get_parts(shapely.get_parts(valid))
-    return shapely.union_all(parts[shapely.area(parts) > 0])
+    return shapely.union_all(_polygonal_parts(valid))
+
+
+def _polygonal_parts(shapes: Any) -> Any:
+    parts = shapely.get_parts(shapely.get_parts(shapes))
+    return parts[(shapely.get_dimensions(parts) == 2) & ~shapely.is_empty(parts)]
 
 
 def area_in_pixels(area: Geometry, size: tuple[int, int], place: Georeferencing) -> Geometry:

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing, nullcontext
 from dataclasses import replace
+from itertools import product
 from typing import Protocol
 
 import numpy as np
@@ -26,6 +27,8 @@ from skewbox.service.inference.tiling import REDUCTION
 from skewbox.service.io.sources import Source
 
 _CROWDED_TILES_NAMED = 10
+# Points along each side of an area, at which it is checked for data.
+_AREA_SAMPLES = 16
 
 # Each block's place in its plan, and its result.
 BlockResults = Generator[tuple[int, BlockResult], None, None]
@@ -140,8 +143,7 @@ def postprocess(
     scene, scaling, card = plan.scene, plan.scaling, plan.card
     place, merged = scene.georeferencing, _merged(plan, results)
     found = locate(merged, place, plan.crs, pixel_size=scaling.pixel_size, gsd=scaling.gsd)
-    is_outside = plan.area is not None and plan.area.is_empty
-    missed = ["The area to search lies outside the image."] if is_outside else []
+    missed = [] if len(merged) else _area_warnings(plan)
     metadata = Metadata(
         crs=plan.crs,
         model=card.name,
@@ -180,6 +182,28 @@ def _merged(plan: Plan, results: Sequence[BlockResult]) -> Detections:
     if plan.area is None:
         return found
     return found[shapely.intersects_xy(plan.area, found.boxes[:, :2] * plan.scaling.pixel_size)]
+
+
+def _area_warnings(plan: Plan) -> list[str]:
+    """Says why an area that was asked for could show nothing."""
+    area = plan.area
+    if area is None:
+        return []
+    if area.is_empty:
+        return ["The area to search lies outside the image."]
+    left, top, right, bottom = area.bounds
+    steps = (np.arange(_AREA_SAMPLES) + 0.5) / _AREA_SAMPLES
+    grid = np.array(list(product(left + steps * (right - left), top + steps * (bottom - top))))
+    parts = shapely.get_parts(area)[: _AREA_SAMPLES**2]
+    points = np.vstack(
+        [
+            shapely.get_coordinates(shapely.point_on_surface(parts)),
+            grid[shapely.contains_xy(area, grid)],
+        ]
+    )
+    if any(plan.scene.read(x, y, 1, 1).any() for x, y in points.astype(int).tolist()):
+        return []
+    return ["The image has no data in the area to search, so nothing was seen."]
 
 
 def _crowding_warnings(plan: Plan, results: Sequence[BlockResult]) -> list[str]:

@@ -115,7 +115,8 @@ def _plan(scene: SceneReader, card: ModelCard, options: DetectOptions) -> Plan:
         card.tile_sides,
         card.tile_overlap,
         levels=levels.count,
-        within=searched,
+        near=searched,
+        margin=_MARGIN,
     )
     chosen = {"bands": scene.bands, "rescale": scene.rescale}
     return Plan(
@@ -124,7 +125,7 @@ def _plan(scene: SceneReader, card: ModelCard, options: DetectOptions) -> Plan:
 
 
 def _surroundings(area: shapely.Geometry, scaling: Scaling) -> tuple[Rectangle, shapely.Geometry]:
-    """The window round an area, and the part of that window to search."""
+    """The window round an area, and the area in that window's pixels."""
     if area.is_empty:
         return Rectangle(0, 0, 0, 0), area
     shown = shapely.transform(area, lambda points: points / scaling.pixel_size)
@@ -132,5 +133,6 @@ def _surroundings(area: shapely.Geometry, scaling: Scaling) -> tuple[Rectangle, 
     end = np.minimum(np.ceil(shown.bounds[2:]) + _MARGIN, [scaling.width, scaling.height]).astype(
         int
     )
-    searched = shapely.transform(shown, lambda points: points - start).simplify(8).buffer(_MARGIN)
+    searched = shapely.transform(shown, lambda points: points - start)
+    shapely.prepare(searched)
     return Rectangle(*start.tolist(), *(end - start).tolist()), searched

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from skewbox.model.data.samples import class_key
 from skewbox.model.store.card import ModelCard
 from skewbox.model.structures.boxes import Flags, Floats
 from skewbox.model.structures.detections import Detections
@@ -38,6 +39,7 @@ _DOTA_LENGTHS_M = {
     "ship": 100,
     "ground-track-field": 170,
 }
+_DOTA_LENGTHS_BY_KEY = {class_key(name): metres for name, metres in _DOTA_LENGTHS_M.items()}
 
 MAX_ENLARGEMENT = 4.0
 # A model copes with a scale or an aspect this far off, and resampling would only blur.
@@ -48,7 +50,7 @@ _LONGEST_WITHOUT_NEXT_LEVEL = 512
 
 
 def _usual_length(card: ModelCard, name: str) -> float | None:
-    return card.class_lengths_m.get(name) or _DOTA_LENGTHS_M.get(name.replace(" ", "-"))
+    return card.class_lengths_m.get(name) or _DOTA_LENGTHS_BY_KEY.get(class_key(name))
 
 
 def too_small_to_see(card: ModelCard, gsd: float) -> list[str]:

@@ -1,7 +1,7 @@
 """Where the tiles of a scene lie, and which of them are read together."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby, islice, pairwise
 from typing import NamedTuple
@@ -106,15 +106,20 @@ def plan_blocks(
     overlap: int,
     *,
     levels: int = 1,
-    within: shapely.Geometry | None = None,
+    near: shapely.Geometry | None = None,
+    margin: float = 0,
 ) -> list[Block]:
     """Lays blocks row after row, with each coarse one right after the last of its parts.
 
-    Tiles that show nothing `within` are left out.
+    Tiles that are further than `margin` from `near` are left out.
     """
     if not width * height * levels:
         return []
-    runs = _runs(width, height, sides, overlap, within)
+
+    def is_near(tile: Tile) -> bool:
+        return near is None or bool(shapely.dwithin(near, tile.area.outline, margin))
+
+    runs = _runs(width, height, sides, overlap, is_near)
     # A block's key is its place in the order, and its parts are keys until the end.
     finer: dict[tuple[int, ...], Block] = {(i,): Block(tiles) for i, tiles in enumerate(runs)}
     keyed: list[tuple[tuple[int, ...], Block, list[tuple[int, ...]]]]
@@ -123,7 +128,7 @@ def plan_blocks(
         keys, blocks = list(finer), {}
         index = shapely.STRtree([block.area.reduced().outline for block in finer.values()])
         width, height = width // REDUCTION, height // REDUCTION
-        for i, tiles in enumerate(_runs(width, height, sides, overlap, None)):
+        for i, tiles in enumerate(_runs(width, height, sides, overlap, lambda _: True)):
             block = Block(tiles, level)
             if parts := sorted(keys[j] for j in index.query(block.area.outline)):
                 blocks[*parts[-1], i] = block
@@ -137,11 +142,8 @@ def plan_blocks(
 
 
 def _runs(
-    width: int, height: int, sides: Sequence[int], overlap: int, within: shapely.Geometry | None
+    width: int, height: int, sides: Sequence[int], overlap: int, is_wanted: Callable[[Tile], bool]
 ) -> Iterator[list[Tile]]:
-    def is_wanted(tile: Tile) -> bool:
-        return within is None or within.intersects(tile.area.outline)
-
     columns = plan_spans(width, sides, overlap)
     for rows in plan_spans(height, sides, overlap):
         for wanted, neighbours in groupby((Tile(span, rows) for span in columns), is_wanted):

@@ -37,8 +37,12 @@ DRIVERS = ("GTiff", "JP2OpenJPEG", "NITF", "PNG", "JPEG", "WEBP", "BMP")
 # These decode only from the top.
 SEQUENTIAL = ("JPEG", "PNG", "WEBP")
 GDAL_ERRORS = (RasterioError, CPLE_BaseError, CRSError, UnicodeDecodeError)
-# Without these, GDAL makes up pixels for a truncated file.
-_STRICT = {"GDAL_PNG_WHOLE_IMAGE_OPTIM": False, "GDAL_ERROR_ON_LIBJPEG_WARNING": True}
+# Without these, GDAL makes up pixels for a truncated file, or loses a thread's read error.
+_STRICT = {
+    "GDAL_PNG_WHOLE_IMAGE_OPTIM": False,
+    "GDAL_ERROR_ON_LIBJPEG_WARNING": True,
+    "VRT_NUM_THREADS": 1,
+}
 
 Handle = TypeVar("Handle")
 T = TypeVar("T")

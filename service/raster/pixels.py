@@ -20,16 +20,6 @@ _ONE = 1 << _BITS
 
 
 @njit(cache=True, nogil=True)
-def mark_missing(values: NDArray, nodata: float, invalid: Flags) -> None:
-    """Flags each of (N, 1 or 3 bands) pixels that is `nodata` in all, or not finite in any."""
-    middle, last = values.shape[1] // 2, values.shape[1] - 1
-    for i in range(len(invalid)):
-        a, b, c = float(values[i, 0]), float(values[i, middle]), float(values[i, last])
-        is_finite = math.isfinite(a) & math.isfinite(b) & math.isfinite(c)
-        invalid[i] |= ((a == nodata) & (b == nodata) & (c == nodata)) | (not is_finite)
-
-
-@njit(cache=True, nogil=True)
 def blacken(pixels: Pixels, invalid: Flags) -> None:
     """Makes the invalid ones of (N, 3) pixels black."""
     for i in range(len(invalid)):

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 from rasterio.enums import ColorInterp, MaskFlags, Resampling
 from rasterio.windows import Window
 
-from skewbox.model.structures.boxes import Flags, Pixels
+from skewbox.model.structures.boxes import Flags, Floats, Pixels
 from skewbox.service.core.errors import OptionError
 from skewbox.service.geo.georeferencing import read_georeferencing
 from skewbox.service.io.dataset import (
@@ -24,11 +25,11 @@ from skewbox.service.io.dataset import (
 from skewbox.service.io.gdal import SEQUENTIAL, stored_blocks
 from skewbox.service.raster.arrays import ArraySource, open_array
 from skewbox.service.raster.bands import choose_bands
+from skewbox.service.raster.fill import CORNER_SIDE, corner_fill, mark_missing, without_small_areas
 from skewbox.service.raster.pixels import (
     blacken,
     enlarge,
     estimate_range,
-    mark_missing,
     needed_for,
     patch_extremes,
     sample,
@@ -77,6 +78,11 @@ class SceneReader:
         self._palette = self._read_palette()
         self._has_own_mask = dataset.mask_flag_enums[bands[0] - 1] == [MaskFlags.per_dataset]
         self._alpha = self._find_alpha()
+        self._dtype = np.dtype(dataset.dtypes[bands[0] - 1])
+        self._fill, self._objects_have_fill_value = self._find_fill()
+        self._is_negative = self._palette is None and bool(
+            dataset.get_tag_item("MINISWHITE", "IMAGE_STRUCTURE")
+        )
         self.rescale = rescale or self._default_range()
 
     def read(
@@ -111,10 +117,12 @@ class SceneReader:
         if shape[0] > window.height and shape[1] > window.width:
             held = needed_for(window, self._dataset.width, self._dataset.height)
             return enlarge(self._read_rgb(held, (held.height, held.width)), held, window, shape)
-        values, invalid = self._read_values(window, shape)
+        values, invalid = self._read_values(window, shape, self._objects_have_fill_value)
         if self._palette is not None:
             values = self._palette.take(values[..., 0], axis=0)
         pixels = to_bytes(values, *self.rescale) if self.rescale else values
+        if self._is_negative:
+            pixels = ~pixels
         if pixels.shape[2] == 1:
             pixels = np.dstack([pixels] * 3)
         if invalid.any():
@@ -149,31 +157,53 @@ class SceneReader:
         corner = Window(dataset.width - 1, dataset.height - 1, 1, 1)
         return bool(dataset.read(dataset.count, window=corner).size)
 
-    def _read_values(self, window: Window, shape: tuple[int, int]) -> tuple[NDArray, Flags]:
-        """Reads (rows, columns, bands) values, and which pixels are invalid."""
+    def _read_values(
+        self, window: Window, shape: tuple[int, int], keep_small: bool = False
+    ) -> tuple[NDArray, Flags]:
+        """Reads (rows, columns, bands) values, and which pixels are invalid.
+
+        With `keep_small`, small areas of the fill value are valid.
+        """
         dataset, first = self._dataset, self.bands[0]
         resampling = Resampling.bilinear if self._palette is None else Resampling.nearest
-        dtype = np.dtype(dataset.dtypes[first - 1])
-        values, invalid = np.empty((*shape, len(self.bands)), dtype), np.zeros(shape, bool)
+        values, invalid = np.empty((*shape, len(self.bands)), self._dtype), np.zeros(shape, bool)
         # GDAL interleaves as it copies, which spares a pass over the pixels.
         dataset.read(
             self.bands, window=window, resampling=resampling, out=values.transpose(2, 0, 1)
         )
-        nodata = dataset.nodatavals[first - 1]
-        if nodata is not None or dtype.kind == "f":
-            # As the file rounds it.
-            stored = float(np.array(nodata, dtype if dtype.kind == "f" else float))
-            mark_missing(values.reshape(invalid.size, -1), stored, invalid.ravel())
+        if self._dtype.kind != "u" or not np.isnan(self._fill[0]):
+            mark_missing(values.reshape(invalid.size, -1), self._fill, invalid.ravel())
+            if keep_small and invalid.any():
+                invalid = without_small_areas(invalid)
         if self._has_own_mask:
             invalid |= dataset.read_masks(first, window=window, out_shape=shape) == 0
         if self._alpha is not None:
             invalid |= dataset.read(self._alpha, window=window, out_shape=shape) == 0
         return values, invalid
 
+    def _find_fill(self) -> tuple[Floats, bool]:
+        """Finds each band's fill value, or NaN, and says whether white objects may have it too."""
+        dataset, dtype = self._dataset, self._dtype
+        declared = [dataset.nodatavals[band - 1] for band in self.bands]
+        # As the file rounds it.
+        with np.errstate(over="ignore"):
+            fill = np.array(declared, dtype if dtype.kind == "f" else float).astype(float)
+        if dtype == np.uint8 or self._palette is not None:
+            return fill, self._palette is None and bool((fill == 255).all())
+        if declared[0] is None:
+            side = min(CORNER_SIDE, *dataset.shape)
+            for top, left in product(*((0, extent - side) for extent in dataset.shape)):
+                window = Window(left, top, side, side)
+                if self._stores(window) and (
+                    value := corner_fill(dataset.read(self.bands, window=window))
+                ):
+                    return np.full_like(fill, value), value > 0
+        return fill, False
+
     def _default_range(self) -> tuple[float, float] | None:
         if self._palette is not None:
             return None
-        if self._dataset.dtypes[self.bands[0] - 1] != "uint8":
+        if self._dtype != np.uint8:
             return estimate_range(sample(self._dataset.width, self._dataset.height, self._extremes))
         bits = self._dataset.get_tag_item("NBITS", "IMAGE_STRUCTURE", self.bands[0])
         return (0, 2 ** int(bits) - 1) if bits else None

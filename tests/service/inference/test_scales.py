@@ -9,6 +9,7 @@ from skewbox.model.store.card import ClassSize
 from skewbox.model.structures.detections import Detections
 from skewbox.service.inference.batcher import Batcher
 from skewbox.service.inference.merging import merge
+from skewbox.service.inference.scales import too_small_to_see
 
 # Here the ships are small boats, which need enlarging, and the planes can be reduced.
 SIZES = {
@@ -115,3 +116,9 @@ def test_a_large_box_that_two_levels_agree_on_scores_higher_whatever_the_thresho
         for least in (0.05, 0.58)
     ]
     assert scores == [pytest.approx([0.6, 0.55]), pytest.approx([0.6])]
+
+
+@pytest.mark.parametrize("name", ["small_vehicle", "Small Vehicle", "small-vehicle"])
+def test_a_class_of_dota_is_known_to_be_small_however_it_is_spelt(name):
+    card = PaintRuntime().card.model_copy(update={"classes": (name, "ship")})
+    assert too_small_to_see(card, 3) == [name]

@@ -76,6 +76,65 @@ def test_invalid_pixels_are_black(tmp_path, form):
     np.testing.assert_array_equal(pixels_of(path, rescale=(0, 255)), with_hole(RGB, 0))
 
 
+FILLS = {
+    "float32": [np.finfo("float32").min, np.finfo("float32").max, -9999, -1, np.nan, 0],
+    "float64": [np.finfo("float64").min, -99999, -np.inf, 9999],
+    "int16": [-9999, -32768, -1, 32767],
+    "uint16": [65535, 0],
+    "int32": [-(2**31), 2**31 - 1],
+}
+
+
+@pytest.mark.parametrize(("dtype", "fill"), [(k, fill) for k in FILLS for fill in FILLS[k]])
+def test_a_collar_of_any_usual_fill_reads_as_one_that_is_masked(tmp_path, dtype, fill):
+    random = np.random.default_rng(len(f"{dtype}{fill}"))
+    rows, columns = np.indices(RGB.shape[:2])
+    collar = rows * random.uniform(0.5, 2) + columns < random.integers(60, 120)
+    collar = collar[:: random.choice([1, -1]), :: random.choice([1, -1])]
+    values = RGB.astype(dtype) * 8 + 100
+    masked = write_raster(tmp_path / "a.tif", values, mask=np.uint8(255) * ~collar)
+    values[collar] = fill
+    # A tag that was printed with too few digits.
+    for nodata in (None, *[-3.4e38] * (dtype == "float32" and bool(fill < -1e38))):
+        path = write_raster(tmp_path / "b.tif", values, nodata=nodata)
+        np.testing.assert_array_equal(pixels_of(path), pixels_of(masked))
+
+
+def test_white_objects_stay_white_where_white_is_fill(tmp_path):
+    cars = RGB.copy()
+    cars[100:108, 20:36] = 255
+    path = write_raster(tmp_path / "a.tif", with_hole(cars, 255), nodata=255)
+    np.testing.assert_array_equal(pixels_of(path), with_hole(cars, 0))
+    Image.fromarray(with_hole(cars, (255, 0, 255))).save(
+        tmp_path / "a.png", transparency=(255, 0, 255)
+    )
+    np.testing.assert_array_equal(pixels_of(tmp_path / "a.png"), with_hole(cars, 0))
+
+
+@pytest.mark.parametrize("tiled", [False, True])
+def test_a_min_is_white_tiff_looks_as_it_does_in_pillow(tmp_path, tiled):
+    path = write_raster(tmp_path / "a.tif", RGB[..., :1], photometric="miniswhite", tiled=tiled)
+    np.testing.assert_array_equal(pixels_of(path), np.asarray(Image.open(path).convert("RGB")))
+
+
+def test_a_vrt_with_a_member_cut_short_is_refused(tmp_path):
+    noise = np.random.default_rng(0).integers(0, 255, (1024, 1024, 1), np.uint8)
+    left, right = (write_raster(tmp_path / f"{n}.tif", noise, compress="deflate") for n in "lr")
+    right.write_bytes(right.read_bytes()[:500_000])
+    sources = "".join(
+        f'<SimpleSource><SourceFilename relativeToVRT="1">{path.name}</SourceFilename>'
+        '<SourceBand>1</SourceBand><SrcRect xOff="0" yOff="0" xSize="1024" ySize="1024"/>'
+        f'<DstRect xOff="{x}" yOff="0" xSize="1024" ySize="1024"/></SimpleSource>'
+        for x, path in ((0, left), (1024, right))
+    )
+    (tmp_path / "a.vrt").write_text(
+        '<VRTDataset rasterXSize="2048" rasterYSize="1024">'
+        f'<VRTRasterBand dataType="Byte" band="1">{sources}</VRTRasterBand></VRTDataset>'
+    )
+    with pytest.raises(UnusableImageError, match="damaged"):
+        pixels_of(tmp_path / "a.vrt", "operator")
+
+
 @pytest.mark.parametrize(
     ("mode", "name"),
     [
@@ -115,6 +174,13 @@ def test_a_scene_of_nodata_alone_is_empty(painted, tmp_path):
     )
     answer = search(painted, path)
     assert (answer["features"], answer["metadata"]["tiles"]) == ([], 0)
+
+
+def test_an_area_over_nodata_says_that_nothing_was_seen(painted, tmp_path):
+    path = write_raster(tmp_path / "a.tif", with_hole(RGB, 7), nodata=7)
+    for bbox, is_void in (("205,12,275,38", True), ("150,12,275,38", False)):
+        warnings = search(painted, path, bbox=bbox)["metadata"]["warnings"]
+        assert ("nothing was seen" in str(warnings)) == is_void
 
 
 def test_vendors_metadata_gives_the_band_order(tmp_path):
