@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 from skewbox.model.errors import DeviceLostError, SkewboxError
 from skewbox.service.batch.inputs import Expansion, InputImage, distinct
-from skewbox.service.batch.outputs import Outputs, ResumeManifest, write
+from skewbox.service.batch.manifest import Written, answer_key
+from skewbox.service.batch.outputs import OutputFiles, Outputs
 from skewbox.service.batch.summary import Summary
 from skewbox.service.core.errors import StoppedError
 from skewbox.service.core.limits import Supervisor, supervised
@@ -47,14 +48,16 @@ class LocalBatch:
         batcher: Batcher,
         options: DetectOptions,
         outputs: Outputs,
-        manifest: ResumeManifest | None,
+        files: OutputFiles,
         *,
+        recipe: tuple[str, ...] | None,
         mosaic: bool,
         tell: Callable[[str], None],
     ) -> None:
-        self._tell = tell
+        """Prepares a run. With a `recipe`, answers that were made by it before are kept."""
+        self._tell, self._recipe = tell, recipe
         self._executor, self._options = LocalExecutor(batcher), options
-        self._outputs, self._manifest, self._mosaic = outputs, manifest, mosaic
+        self._outputs, self._files, self._mosaic = outputs, files, mosaic
         self._lock, self._stopping = threading.Lock(), threading.Event()
         self.summary = Summary()
         self.outcomes: Counter[str] = Counter()
@@ -74,8 +77,8 @@ class LocalBatch:
         self._detect_all(images, show)
         self.summary.failed = self.outcomes["failed"]
         self._finalise(images)
-        if self._manifest and self._manifest.fault:
-            self._tell(f"warning: a second run will redo these images: {self._manifest.fault}")
+        if fault := self._files.fault:
+            self._tell(f"warning: a second run will need --overwrite, and redo these: {fault}")
 
     def _detect_all(self, images: list[InputImage], show: Callable[[str, int, int], None]) -> None:
         label, steps = ("Images", 1) if len(images) > 1 else (images[0].relative.name, 100)
@@ -113,13 +116,13 @@ class LocalBatch:
         return "failed"
 
     def _detect(self, index: int, image: InputImage, progress: _Progress) -> str:
-        manifest, target = self._manifest, self._outputs.targets.get(image)
-        if manifest and target:
-            key = manifest.key(image.source)
-            if (counts := manifest.counts(target, key)) is not None:
-                with self._lock:
-                    self.summary.add_counts(counts)
-                return "skipped as done"
+        key = answer_key(image.source, self._recipe) if self._recipe else ""
+        earlier = key and self._files.written(self._outputs.targets[image])
+        if earlier and earlier.key == key:
+            with self._lock:
+                self.summary.add_counts(earlier.counts)
+            self._warn(image, earlier.warnings)
+            return "skipped as done"
         with supervised(progress):
             result = detect(
                 image.source,
@@ -133,11 +136,9 @@ class LocalBatch:
         if self._mosaic or self._outputs.combined:
             self._held[index] = result
         else:
-            self._deliver(image, result)
+            self._deliver(image, result, key)
         with self._lock:
             self.summary.add(image.source.name, result.metadata)
-        if manifest and target:
-            manifest.add(target, key, result.metadata.counts)
         return "searched"
 
     def _finalise(self, images: list[InputImage]) -> None:
@@ -165,18 +166,23 @@ class LocalBatch:
             named = zip(distinct(names[index] for index in held), held.values(), strict=True)
             crs, warnings = str(metadata["crs"]), summary.file_warnings(_FOR_PIXELS)
             pieces = write_results(named, self._options.format, crs=crs, metadata=metadata)
-            write(pieces, self._outputs.file)
+            self._files.write(pieces, self._outputs.file, Written())
         for warning in warnings:
             self._tell(f"warning: {warning}")
 
-    def _deliver(self, image: InputImage, result: SceneResult) -> None:
-        outputs = self._outputs
+    def _deliver(self, image: InputImage, result: SceneResult, key: str = "") -> None:
+        outputs, metadata = self._outputs, result.metadata
         if not outputs.combined:
             target = outputs.targets.get(image, outputs.file)
-            write(write_result(result, self._options.format), target)
+            written = Written(key, metadata.counts, metadata.warnings)
+            self._files.write(write_result(result, self._options.format), target, written)
         if outputs.preview:
             from skewbox.service.writers.preview import draw_preview
 
-            draw_preview(image.source, result, outputs.preview)
-        for warning in result.metadata.warnings:
+            picture = draw_preview(image.source, result, outputs.preview)
+            self._files.write([picture], outputs.preview, Written())
+        self._warn(image, metadata.warnings)
+
+    def _warn(self, image: InputImage, warnings: list[str]) -> None:
+        for warning in warnings:
             self._tell(f"{image.source.name}: warning: {warning}")

@@ -1,26 +1,20 @@
-"""The files that `skewbox detect` writes, and the manifest by which a second run skips them."""
+"""The files that `skewbox detect` writes."""
 
-import hashlib
-import json
 import os
 import sys
-import threading
 from collections import defaultdict
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 from skewbox.model.files import replacing
-from skewbox.service.batch.inputs import Expansion, InputImage, fingerprint
+from skewbox.service.batch.inputs import Expansion, InputImage
+from skewbox.service.batch.manifest import Manifest, Written
 from skewbox.service.core.addresses import shown
-from skewbox.service.core.errors import OptionError
-from skewbox.service.io.sources import Source
+from skewbox.service.core.errors import NoRoomError, OptionError
 from skewbox.service.writers import FORMATS, check_format, format_of
-
-_VERSION = 1
+from skewbox.service.writers.geopackage import LAYER, layers, replace_layer
 
 
 @dataclass(frozen=True)
@@ -79,14 +73,60 @@ def plan_outputs(
     return Outputs(None, {}, None if output is None else Path(output), combined, preview)
 
 
-def write(pieces: Iterable[bytes], target: Path | None) -> None:
-    if target is None:
-        sys.stdout.buffer.writelines(pieces)
-        sys.stdout.flush()
-        return
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(target) as path, path.open("wb") as file:
-        file.writelines(pieces)
+class OutputFiles:
+    """Writes a run's files, and replaces none that skewbox did not write unless `overwrite`."""
+
+    def __init__(self, outputs: Outputs, data_dir: Path, *, overwrite: bool) -> None:
+        """Raises at once if a file is in the way."""
+        single = [path for path in (outputs.file, outputs.preview) if path]
+        self._manifests = {path: Manifest(data_dir, path.parent) for path in single}
+        if outputs.folder:
+            shared = Manifest(data_dir, outputs.folder)
+            self._manifests |= dict.fromkeys(outputs.targets.values(), shared)
+        self._overwrite = overwrite
+        self._check(*self._manifests)
+
+    @property
+    def fault(self) -> OSError | None:
+        """Why what was written could not be recorded."""
+        return next((own.fault for own in self._manifests.values() if own.fault), None)
+
+    def written(self, target: Path) -> Written | None:
+        return self._manifests[target].written(target)
+
+    def write(self, pieces: Iterable[bytes], target: Path | None, written: Written) -> None:
+        if target is None:
+            sys.stdout.buffer.writelines(pieces)
+            sys.stdout.flush()
+            return
+        # It may have been edited during the search.
+        self._check(target)
+        try:
+            if layers(target) - {LAYER}:
+                replace_layer(pieces, target)
+                self._manifests[target].add(target, written, target)
+                return
+            target.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(target) as partial:
+                with partial.open("wb") as file:
+                    file.writelines(pieces)
+                self._manifests[target].add(target, written, partial)
+        except OSError as error:
+            raise NoRoomError(f"{target} cannot be written: {error.strerror or error}") from None
+
+    def _check(self, *targets: Path) -> None:
+        if not self._overwrite and (taken := list(filter(self._is_in_the_way, targets))):
+            more = f", and so were {len(taken) - 1} more" if len(taken) > 1 else ""
+            raise OptionError(
+                f"{taken[0]} was written or edited outside skewbox{more}; choose another name, or "
+                "add --overwrite"
+            )
+
+    def _is_in_the_way(self, target: Path) -> bool:
+        if not (target.is_file() and target.stat().st_size) or self.written(target):
+            return False
+        names = layers(target)
+        return not names or LAYER in names
 
 
 def _is_folder(output: str) -> bool:
@@ -128,49 +168,3 @@ def _place(image: InputImage) -> tuple[str, ...]:
 def _inside(parts: Iterable[str]) -> PurePosixPath:
     """Makes a path that stays inside its folder, since a bucket's keys may hold anything."""
     return PurePosixPath(*(part for part in parts if part.strip("./\\")))
-
-
-class ResumeManifest:
-    def __init__(self, data_dir: Path, folder: Path, recipe: tuple[str, ...]) -> None:
-        """Loads a folder's manifest.
-
-        `recipe` is all that decides an answer, other than the image.
-        """
-        name = hashlib.sha256(os.fsencode(folder.resolve())).hexdigest()[:32]
-        self._path = data_dir / "receipts" / f"{name}.v{_VERSION}.jsonl"
-        self._folder, self._recipe, self._lock = folder, recipe, threading.Lock()
-        self._known: dict[str, Any] = {}
-        # Why they cannot be kept.
-        self.fault: OSError | None = None
-        with suppress(OSError):
-            for line in self._path.read_bytes().splitlines():
-                # A run that was killed may have left half a line.
-                with suppress(ValueError, TypeError):
-                    self._known.update(json.loads(line))
-
-    def key(self, source: Source) -> str:
-        place = source.path.resolve() if isinstance(source.path, Path) else shown(source.path)
-        parts = *self._recipe, str(place), fingerprint(source)
-        return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
-
-    def counts(self, target: Path, key: str) -> dict[str, int] | None:
-        """Returns the counts of a result that is up to date, and still as it was written."""
-        entry = self._known.get(str(target.relative_to(self._folder)))
-        if entry and target.is_file() and entry["made"] == _made(target, key):
-            return entry["counts"]
-        return None
-
-    def add(self, target: Path, key: str, counts: dict[str, int]) -> None:
-        entry = {"made": _made(target, key), "counts": counts}
-        line = json.dumps({str(target.relative_to(self._folder)): entry})
-        try:
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            with self._lock, self._path.open("a") as file:
-                file.write(f"\n{line}")
-        except OSError as error:
-            self.fault = error
-
-
-def _made(target: Path, key: str) -> list[object]:
-    status = target.stat()
-    return [key, status.st_size, status.st_mtime_ns]

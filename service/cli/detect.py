@@ -56,6 +56,9 @@ def command(
     preview: Annotated[
         Path | None, Option(help="Also draw one image with its boxes, as .jpg, .png or .webp")
     ] = None,
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Replace outputs that were written or edited elsewhere")
+    ] = False,
 ) -> None:
     """Find the objects in images, without a server.
 
@@ -72,7 +75,7 @@ def command(
         from skewbox.model.store.card import model_digest
         from skewbox.service.batch.inputs import expand
         from skewbox.service.batch.local import LocalBatch
-        from skewbox.service.batch.outputs import ResumeManifest, choose_format, plan_outputs
+        from skewbox.service.batch.outputs import OutputFiles, choose_format, plan_outputs
         from skewbox.service.core.settings import Settings
         from skewbox.service.inference.batcher import Batcher
         from skewbox.service.inference.plan import check_options
@@ -97,16 +100,18 @@ def command(
     limit_block_cache()
     found = expand(images, operator_source, None)
     outputs = plan_outputs(found, output, options.format, mosaic=mosaic, preview=preview)
+    settings = Settings.load(model=model and [model])
+    files = OutputFiles(outputs, settings.data_dir, overwrite=overwrite)
     runtime = chosen_runtime(model, backend, precision)
     check_options(options, runtime.card)
     check_format(options.format, options.crs)
-    manifest = None
+    recipe = None
     if outputs.folder and not (mosaic or preview):
-        settings = Settings.load(model=model and [model])
         recipe = model_digest(settings.models[0]), runtime.precision, options.model_dump_json()
-        manifest = ResumeManifest(settings.data_dir, outputs.folder, recipe)
     with Batcher(runtime) as batcher, progress_bar() as show:
-        batch = LocalBatch(batcher, options, outputs, manifest, mosaic=mosaic, tell=messages.print)
+        batch = LocalBatch(
+            batcher, options, outputs, files, recipe=recipe, mosaic=mosaic, tell=messages.print
+        )
         batch.run(found, show)
     if batch.summary.failed < batch.summary.total:
         _print_totals(batch.summary.counts, batch.outcomes)

@@ -233,7 +233,7 @@ def _read(
             own = dataset.read(dataset.find_split(reading.val_split, SCORING_SPLITS))
             # A class that is labelled in training may have no object in a small validation split.
             validation.append(replace(own, options=split.options))
-        elif held is not None and val is None:
+        if held is not None:
             validation.append(held)
         lines += describe_dataset(dataset) + describe_split("Training", split)
     everything = Split("", [sample for split in training for sample in split])

@@ -11,6 +11,7 @@ from pyarrow.parquet import ParquetWriter
 from pydantic_core import to_json
 
 from skewbox.service.geo.georeferencing import PIXEL_CRS
+from skewbox.service.writers.geopackage import LAYER
 from skewbox.service.writers.table import NUMBERS, Outlines, Table, spooled
 
 GEOMETRY = "geometry"
@@ -85,7 +86,7 @@ def _save_gpkg(table: Table, path: Path) -> None:
         pyogrio.write_arrow(
             pa.ipc.open_stream(file),
             path,
-            layer="detections",
+            layer=LAYER,
             driver="GPKG",
             geometry_name=GEOMETRY,
             geometry_type="Unknown" if "MultiPolygon" in batches.geometry_types else "Polygon",

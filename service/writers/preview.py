@@ -1,12 +1,12 @@
 """A picture of a scene as the model saw it, with the boxes and a legend."""
 
+from io import BytesIO
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from skewbox.model.files import replacing
 from skewbox.model.structures.boxes import corners
 from skewbox.service.core.errors import OptionError
 from skewbox.service.io.sources import Source
@@ -35,7 +35,8 @@ def check_preview(source: Source, path: Path) -> None:
         raise OptionError(f"preview: {path} is the image itself; choose another name")
 
 
-def draw_preview(source: Source, result: "SceneResult", path: Path) -> None:
+def draw_preview(source: Source, result: "SceneResult", path: Path) -> bytes:
+    """Draws an image with its boxes and a legend, in the format of the suffix of `path`."""
     check_preview(source, path)
     metadata = result.metadata
     with open_scene(source, bands=metadata.bands, rescale=metadata.rescale) as scene:
@@ -45,10 +46,10 @@ def draw_preview(source: Source, result: "SceneResult", path: Path) -> None:
     page = Image.new("RGB", (legend.width, picture.height + legend.height))
     page.paste(picture)
     page.paste(legend, (0, picture.height))
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as partial:
-        # Halving the colours' resolution would wash out thin lines.
-        page.save(partial, _KINDS[path.suffix.lower()], quality=90, subsampling=0)
+    file = BytesIO()
+    # Halving the colours' resolution would wash out thin lines.
+    page.save(file, _KINDS[path.suffix.lower()], quality=90, subsampling=0)
+    return file.getvalue()
 
 
 def _reduced(scene: SceneReader) -> Image.Image:

@@ -42,7 +42,6 @@ _REQUIRED: dict[str, list[Any]] = {
     f"{_ANCHORS}.base_sizes": [None],
     f"{_ANCHORS}.octave_base_scale": [None],
     f"{_EXTRACTOR}.featmap_strides": [[4, 8, 16, 32]],
-    f"{_EXTRACTOR}.roi_layer.clockwise": [True, None],
     f"{_EXTRACTOR}.roi_layer.aligned": [True, None],
     f"{_HEAD}.bbox_coder.proj_xy": [True],
     f"{_HEAD}.bbox_coder.norm_factor": [None],
@@ -97,6 +96,9 @@ def _conventions(config: dict[str, Any]) -> Conventions:
         angles = _at(model, f"{coder}.angle_version") or _at(model, f"{coder}.angle_range") or "oc"
         # Before MMRotate's first release, le90 was called v3.
         _require(f"{coder}'s angle convention", angles, ["le90", "v3"])
+    # Released mmcv takes a missing `clockwise` for False.
+    turns = f"{_EXTRACTOR}.roi_layer.clockwise"
+    _require(turns, _at(model, turns), [True, None] if angles == "v3" else [True])
     for path, allowed in _REQUIRED.items():
         _require(path, _at(model, path), allowed)
     scales, pooling = _at(model, f"{_ANCHORS}.scales"), _at(model, f"{_EXTRACTOR}.roi_layer")

@@ -159,6 +159,7 @@ def test_a_config_is_followed_or_refused(config):
         ("le90", "le135", "angle convention = 'le135'"),
         ("pytorch", "caffe", "style"),
         ("clockwise=True", "clockwise=False", "clockwise"),
+        (", clockwise=True", "", "clockwise"),
         ("proj_xy=True,", "", "proj_xy"),
         ("norm_factor=None", "norm_factor=2", "norm_factor"),
         ("[8]", "[4, 8]", "scales"),

@@ -7,6 +7,7 @@ import sys
 
 import geopandas
 import pytest
+import shapely
 from PIL import Image
 
 from harness.jobs import located
@@ -60,9 +61,46 @@ def test_a_folder_is_mirrored_and_only_what_changed_is_redone(detect, tmp_path):
     scene(tmp_path / "in" / "may" / "x.tif", 1)
     (tmp_path / "out" / "june" / "x.geojson").write_text("{")
     (tmp_path / "out" / "x.tiff.geojson").unlink()
-    assert "3 searched" in detect("in", "-o", "out")[2]
+    assert "3 searched" in detect("in", "-o", "out", "--overwrite")[2]
     assert counts_in(tmp_path / "out") == expected | {"may/x.geojson": 1}
     assert "4 searched" in detect("in", "-o", "out", "--classes", "plane")[2]
+
+
+@pytest.mark.parametrize("output", [("-o", "in"), ("-o", "in/x.geojson"), ("--preview", "x.png")])
+def test_only_an_unedited_file_of_ours_is_replaced(detect, tmp_path, output):
+    image = scene(tmp_path / "in/x.tif")
+    target = tmp_path / ("x.png" if "--preview" in output else "in/x.geojson")
+    for _ in ("drawn by the user", "edited since"):
+        target.write_text("the user's")
+        assert "add --overwrite" in detect(image, *output)[2]
+        assert target.read_text() == "the user's"
+        assert detect(image, *output, "--overwrite")[0] == 0
+        ours = target.read_bytes()
+        assert detect(image, *output, "--classes", "plane")[0] == 0
+        assert b"user" not in ours != target.read_bytes()
+
+
+def test_a_geopackage_keeps_its_other_layers(detect, tmp_path):
+    drawn = geopandas.GeoDataFrame({"name": ["quay"]}, geometry=[shapely.Point(1, 2)], crs=4326)
+    drawn.to_file("project.gpkg", layer="drawn")
+    for ships in (2, 1):
+        image = scene(tmp_path / "x.tif", ships, **located())
+        assert detect(image, "-o", "project.gpkg")[0] == detect(image, "-o", "alone.gpkg")[0] == 0
+        found = geopandas.read_file("project.gpkg", layer="detections")
+        assert len(found) == ships
+        assert found.equals(geopandas.read_file("alone.gpkg"))
+    found.assign(score=1.0).to_file("project.gpkg", layer="detections")
+    assert "add --overwrite" in detect(image, "-o", "project.gpkg")[2]
+    assert detect(image, "-o", "project.gpkg", "--overwrite")[0] == 0
+    assert geopandas.read_file("project.gpkg", layer="drawn").equals(drawn)
+
+
+def test_a_skipped_image_still_gives_its_warnings(detect, tmp_path):
+    scene(tmp_path / "in/x.tif", **located())
+    for outcome in ("Nothing found", "skipped as done"):
+        said = detect("in", "-o", "out", "--bbox", "100,10,101,11")[2]
+        assert "outside the image" in said
+        assert outcome in said
 
 
 def test_named_files_of_one_stem_keep_the_folders_that_differ(detect, tmp_path):

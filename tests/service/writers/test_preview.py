@@ -18,7 +18,7 @@ PIXELS = paint(900, 600, [SHIP], [PLANE])
 def drawn(painted, path, name="preview.png", **options):
     source = Source(path, path.name)
     answer = detect(source, painted, DetectOptions.parse(**options))
-    preview.draw_preview(source, answer, path.with_name(name))
+    path.with_name(name).write_bytes(preview.draw_preview(source, answer, path.with_name(name)))
     with Image.open(path.with_name(name)) as picture:
         return np.asarray(picture)
 
