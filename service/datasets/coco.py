@@ -138,6 +138,9 @@ def _points(place: str, annotation: _Annotation) -> Sequence[float]:
         if len(values) % 2:
             raise DataError(f"{place}: a polygon needs pairs of numbers")
         return values
+    if box is not None and len(box) == 5 and min(box[2:4]) >= 0:
+        # detectron2's centre, sides, and degrees anticlockwise.
+        return corners([*box[:4], -math.radians(box[4])]).ravel().tolist()
     if box is None or len(box) != 4 or min(box[2:]) < 0:
         raise DataError(f"{place} has no polygon, and no bbox of x, y, width and height")
     (x, y, w, h), degrees = box, (annotation.attributes or _Attributes()).rotation

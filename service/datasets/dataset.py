@@ -17,18 +17,19 @@ from skewbox.service.core.parsing import validated
 from skewbox.service.datasets.coco import coco_layout, is_coco, read_json
 from skewbox.service.datasets.dota import read_label_file
 from skewbox.service.datasets.gis import LAYER_SUFFIXES, gis_layout, is_geojson
-from skewbox.service.datasets.labels import Dropped, LabelFile, read_yaml
+from skewbox.service.datasets.labelme import is_labelme, read_labelme
+from skewbox.service.datasets.labels import Dropped, LabelFile, read_lines, read_yaml
 from skewbox.service.datasets.layout import UNSPLIT, Folder, Layout, by_key, pair_by_name
 from skewbox.service.datasets.rasters import RasterInfo, read_raster_info
 from skewbox.service.datasets.xml import read_xml_labels, xml_format
-from skewbox.service.datasets.yolo import read_settings, yolo_layout
+from skewbox.service.datasets.yolo import listed_classes_layout, read_settings, yolo_layout
 from skewbox.service.geo.geometry import polygons_of
 
 _DOTA_FOLDER = re.compile(r"labeltxt.*|annfiles", re.IGNORECASE)
 _YAML_SUFFIXES = (".yaml", ".yml")
 _REMEDY = (
-    "give images/ and labelTxt/ (DOTA), XML files (DIOR-R, HRSC2016), a data.yaml (YOLO-OBB), "
-    "COCO's JSON, or GeoTIFFs with GeoJSON or a GeoPackage"
+    "give images/ and labelTxt/ (DOTA), XML files (DIOR-R, HRSC2016, roLabelImg, CVAT), a "
+    "data.yaml (YOLO-OBB), COCO's or X-AnyLabeling's JSON, or GeoTIFFs with GeoJSON or a GeoPackage"
 )
 
 OPTIONS_FILE = "skewbox.yaml"
@@ -68,6 +69,8 @@ def recognise(data: Path, options: DatasetOptions, info_of: Callable[[Path], Ras
     contents = {path: read_json(path) for path in files(".json")}
     if coco := {path: content for path, content in contents.items() if is_coco(content)}:
         return coco_layout(folder, coco)
+    if own := [path for path, content in contents.items() if is_labelme(content)]:
+        return pair_by_name(folder, "LabelMe", own, read_labelme)
     if layers := files(*LAYER_SUFFIXES) + [p for p, own in contents.items() if is_geojson(own)]:
         return gis_layout(
             folder, layers, info_of, class_field=options.class_field, class_name=options.class_name
@@ -76,10 +79,20 @@ def recognise(data: Path, options: DatasetOptions, info_of: Callable[[Path], Ras
         raise DataError(f"{data} is not a file of labels for a whole data set; {_REMEDY}")
     if layout := _part_of_yolo(data):
         return layout
+    if (data / "classes.txt").is_file() and (data / "labels").is_dir() and not _has_dota(data):
+        return listed_classes_layout(folder, data / "classes.txt")
     if any(path.stem in stems for path in files(".txt")):
         return dota(files(".txt"))
     splits = by_key(images, folder.split_of)
     return Layout("no labels", {name: dict.fromkeys(own) for name, own in splits.items()}, _REMEDY)
+
+
+def _has_dota(data: Path) -> bool:
+    """Says whether the first line in `labels/` holds a word, as DOTA's do and YOLO's do not."""
+    lines = (
+        line for path in (data / "labels").rglob("*.txt") for line in read_lines(path).values()
+    )
+    return bool(re.search(r"[^-+\d\s.e]", next(lines, "")))
 
 
 def _yolo(paths: list[Path]) -> Layout | None:
@@ -104,7 +117,7 @@ def _part_of_yolo(data: Path) -> Layout | None:
         for image, reader in own.items()
         if inside in image.parents
     }
-    return replace(layout, splits={"": readers}) if readers else None
+    return replace(layout, splits={"": readers}, missing={}) if readers else None
 
 
 @dataclass(frozen=True)
@@ -173,7 +186,10 @@ class Dataset:
 
     def find_split(self, asked: str | None, defaults: Sequence[str]) -> str:
         splits = self._splits
-        found = next((name for name in ([asked] if asked else defaults) if name in splits), None)
+        known = splits.keys() | self.layout.missing.keys()
+        found = next((name for name in ([asked] if asked else defaults) if name in known), None)
+        if found is not None and found not in splits:
+            raise DataError(self.layout.missing[found])
         if found is None:
             names = ", ".join(filter(None, splits))
             raise DataError(

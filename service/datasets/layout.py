@@ -2,11 +2,13 @@
 
 import os
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from urllib.parse import unquote
 
 from skewbox.model.errors import DataError
 from skewbox.model.store.card import CARD_FILE
@@ -32,6 +34,8 @@ class Layout:
     # What would give an image labels. `{stem}` stands for its name.
     remedy: str
     dropped: list[Dropped] = field(default_factory=list)
+    # For each split that the data set names but lacks, the error for whoever wants it.
+    missing: dict[str, str] = field(default_factory=dict)
 
 
 class Folder:
@@ -85,6 +89,11 @@ def split_named(*names: str) -> str:
     return found[1] if found else UNSPLIT
 
 
+def plain_stem(path: Path) -> str:
+    """A file's stem without the percent escapes of Label Studio, or the split accents of macOS."""
+    return unicodedata.normalize("NFC", unquote(path.stem))
+
+
 def by_key(paths: Iterable[Path], key: Callable[[Path], str]) -> dict[str, list[Path]]:
     groups = defaultdict(list)
     for path in paths:
@@ -97,19 +106,23 @@ def pair_by_name(
 ) -> Layout:
     """Pairs each image with the label file of the same name."""
     oriented = [path for path in files if not folder.is_in(path, _UPRIGHT_FOLDER)] or files
-    named, images = by_key(oriented, lambda path: path.stem), folder.images()
+    named, images = by_key(oriented, plain_stem), folder.images()
 
     def reader(image: Path) -> Reader | None:
         split = folder.split_of(image)
         # Two splits may use the same names for different images.
-        own = [path for path in named.get(image.stem, ()) if _agree(split, folder.split_of(path))]
-        path = folder.nearest(image, own, split)
+        own = [
+            path
+            for path in named.get(plain_stem(image), ())
+            if _agree(split, folder.split_of(path))
+        ]
+        path = folder.nearest(image, [p for p in own if p.stem == image.stem] or own, split)
         return partial(read, path) if path else None
 
     splits = _listed_splits(folder, images) or by_key(images, folder.split_of)
-    stems = {image.stem for image in images}
-    label_folders = {path.parent for path in oriented if path.stem in stems}
-    orphans = [p for p in oriented if p.stem not in stems and p.parent in label_folders]
+    stems = set(map(plain_stem, images))
+    label_folders = {path.parent for path in oriented if plain_stem(path) in stems}
+    orphans = [p for p in oriented if plain_stem(p) not in stems and p.parent in label_folders]
     return Layout(
         name,
         {split: {image: reader(image) for image in own} for split, own in splits.items()},

@@ -1,4 +1,4 @@
-"""The labels of DIOR-R and HRSC2016: an XML file for each image."""
+"""The labels of DIOR-R, HRSC2016, roLabelImg and CVAT's Pascal VOC: an XML file for each image."""
 
 import math
 from pathlib import Path
@@ -9,13 +9,16 @@ from skewbox.model.errors import DataError
 from skewbox.model.structures.boxes import corners
 from skewbox.service.datasets.labels import LabelFile, Shape, Size, check_size
 
-_FORMATS = {"annotation": "DIOR-R", "hrsc_image": "HRSC2016"}
+_FORMATS = {"annotation": "Pascal VOC", "hrsc_image": "HRSC2016"}
 _DIOR_CORNERS = ("left_top", "right_top", "right_bottom", "left_bottom")
 _FLAGS = {"": False, "0": False, "false": False, "1": True, "2": True, "true": True}
 
 
 def xml_format(path: Path) -> str | None:
-    return _FORMATS.get(_parse(path).tag)
+    root = _parse(path)
+    if root.tag == "annotation" and root.find("object/robndbox/x_left_top") is not None:
+        return "DIOR-R"
+    return _FORMATS.get(root.tag)
 
 
 def read_xml_labels(path: Path, size: Size) -> LabelFile:
@@ -25,28 +28,45 @@ def read_xml_labels(path: Path, size: Size) -> LabelFile:
         shapes = [_hrsc_ship(element) for element in root.iter("hrsc_object")]
     elif root.tag == "annotation":
         sides = "size/width", "size/height"
-        shapes = [_dior_object(element) for element in root.iter("object")]
+        shapes = [_voc_object(element) for element in root.iter("object")]
     else:
-        raise DataError(f"{path} holds neither DIOR-R's nor HRSC2016's labels")
+        raise DataError(f"{path} holds neither Pascal VOC's, DIOR-R's nor HRSC2016's labels")
     check_size(str(path), [_number(root, tag) if _text(root, tag) else 0 for tag in sides], size)
     return LabelFile.of(shapes)
 
 
 def _hrsc_ship(element: Element) -> Shape:
     """Reads one ship. Published results count every kind of ship as one class."""
-    box = [_number(element, f"mbox_{part}") for part in ("cx", "cy", "w", "h", "ang")]
+    return _shape(element, "ship", _turned(element, "mbox_", "ang"))
+
+
+def _turned(element: Element, prefix: str, angle: str) -> list[float]:
+    box = [_number(element, prefix + part) for part in ("cx", "cy", "w", "h", angle)]
     if abs(box[4]) > 2 * math.pi:
-        raise DataError(f"{element.get('place')}: <mbox_ang> must be in radians, not {box[4]:g}")
-    return _shape(element, "ship", corners(box).ravel().tolist())
-
-
-def _dior_object(element: Element) -> Shape:
-    if element.find("robndbox") is None:
         raise DataError(
-            f"{element.get('place')}: the object has no <robndbox>; use the oriented labels"
+            f"{element.get('place')}: <{prefix}{angle}> must be in radians, not {box[4]:g}"
         )
-    tags = [f"robndbox/{axis}_{corner}" for corner in _DIOR_CORNERS for axis in "xy"]
-    return _shape(element, _text(element, "name"), [_number(element, tag) for tag in tags])
+    return corners(box).ravel().tolist()
+
+
+def _voc_object(element: Element) -> Shape:
+    rotation = element.find("attributes/attribute[name='rotation']")
+    if element.find("robndbox/cx") is not None:
+        points = _turned(element, "robndbox/", "angle")
+    elif element.find("robndbox") is not None:
+        tags = [f"robndbox/{axis}_{corner}" for corner in _DIOR_CORNERS for axis in "xy"]
+        points = [_number(element, tag) for tag in tags]
+    elif rotation is not None or _text(element, "type") == "bndbox":
+        # CVAT's box before its turn, or an upright one among roLabelImg's.
+        x, y, u, v = (_number(element, f"bndbox/{tag}") for tag in ("xmin", "ymin", "xmax", "ymax"))
+        angle = 0 if rotation is None else math.radians(_number(rotation, "value"))
+        points = corners([(x + u) / 2, (y + v) / 2, u - x, v - y, angle]).ravel().tolist()
+    else:
+        raise DataError(
+            f"{element.get('place')}: the object has no <robndbox> and no rotation; use the "
+            "oriented labels"
+        )
+    return _shape(element, _text(element, "name"), points)
 
 
 def _shape(element: Element, name: str, points: list[float]) -> Shape:

@@ -10,7 +10,7 @@ import shapely
 from harness.geometry import iou, polygon
 from skewbox.model.data.options import DatasetOptions
 from skewbox.model.errors import DataError
-from skewbox.service.datasets.dataset import Dataset
+from skewbox.service.datasets.dataset import SCORING_SPLITS, Dataset
 from skewbox.service.datasets.splits import describe_dataset, describe_split
 from support.labelled import dota_lines, picture, read, ring, write
 
@@ -108,7 +108,68 @@ def coco(root, split, box):
     write(root / "annotations" / f"captions_{split}2017.json", {"images": [], "annotations": []})
 
 
-@pytest.mark.parametrize("make", [dota, mmrotate, dior, hrsc, ultralytics, roboflow, coco])
+def cvat_yolo(root, split, box):
+    subsets = {"train": "Train", "val": "Validation", "test": "Test"}
+    picture(root / "images" / subsets[split] / "a.jpg")
+    write(root / "labels" / subsets[split] / "a.txt", yolo_line(box))
+    write(root / f"{subsets[split]}.txt", f"data/images/{subsets[split]}/a.jpg\n")
+    lists = "".join(f"{name}: {name}.txt\n" for name in subsets.values())
+    write(root / "data.yaml", f"{lists}path: .\nnames:\n  0: plane\n  1: ship\n")
+
+
+def label_studio(root, split, box):
+    picture(root / "images" / split / "dépôt.png")
+    outline = shapely.get_coordinates(shapely.segmentize(polygon(box), 9)) / [200, 100]
+    write(root / "labels" / split / "d%C3%A9p%C3%B4t.txt", f"1 {' '.join(map(str, outline.flat))}")
+    write(root / "classes.txt", "plane\nship\n")
+    write(root / "notes.json", {"categories": [], "info": {}})
+
+
+def voc(root, split, **tags):
+    def xml(tags):
+        return "".join(
+            f"<{tag}>{xml(own) if isinstance(own, dict) else own}</{tag}>"
+            for tag, own in tags.items()
+        )
+
+    picture(root / split / "a.png")
+    write(root / split / "a.xml", xml({"annotation": {"object": {"name": "ship", **tags}}}))
+
+
+def rolabelimg(root, split, box):
+    values = dict(zip(("cx", "cy", "w", "h", "angle"), (*box[:4], box[4] % np.pi), strict=True))
+    voc(root, split, type="robndbox", robndbox=values)
+
+
+def cvat_voc(root, split, box):
+    x, y, w, h, angle = box
+    upright = {"xmin": x - w / 2, "ymin": y - h / 2, "xmax": x + w / 2, "ymax": y + h / 2}
+    rotation = {"name": "rotation", "value": np.degrees(angle) % 360}
+    voc(root, split, bndbox=upright, attributes={"attribute": rotation})
+
+
+def anylabeling(root, split, box):
+    picture(root / split / "a.png")
+    shapes = [
+        {"label": "ship", "points": ring(box).tolist(), "shape_type": "rotation"},
+        {"label": "ship", "points": [[1, 2], [30, 40]], "shape_type": "line"},
+    ]
+    size = {"imageWidth": 200, "imageHeight": 100}
+    write(root / split / "a.json", {"shapes": shapes, "imagePath": "a.png", **size})
+
+
+def detectron2(root, split, box):
+    picture(root / split / "a.jpg")
+    turned = {"segmentation": [], "bbox": [*box[:4], -np.degrees(box[4])]}
+    write(root / f"{split}.json", coco_json("a.jpg", box, **turned))
+
+
+EXPORTS = [cvat_yolo, cvat_voc, label_studio, rolabelimg, anylabeling, detectron2]
+
+
+@pytest.mark.parametrize(
+    "make", [dota, mmrotate, dior, hrsc, ultralytics, roboflow, coco, *EXPORTS]
+)
 def test_native_layouts_keep_their_splits(make, tmp_path):
     for split, box in SHIPS.items():
         make(tmp_path, split, box)
@@ -256,3 +317,20 @@ def test_labels_that_could_be_misread_are_refused_by_name(files, cause, tmp_path
     with pytest.raises(DataError, match=cause):
         dataset = Dataset(tmp_path, DatasetOptions())
         dataset.read(dataset.find_split(None, ("val", "")))
+
+
+def test_a_split_that_yolo_names_wrongly_is_an_error_and_a_stray_label_is_listed(tmp_path):
+    for split in ("train", "test"):
+        ultralytics(tmp_path, split, SHIP)
+    write(tmp_path / "labels/train/gone.txt", yolo_line(SHIP))
+    write(
+        tmp_path / "boats.yaml", "train: images/train\nval: valid/images\ntest: images/test\nnc: 2"
+    )
+    dataset = Dataset(tmp_path, DatasetOptions())
+    assert dataset.read("train").counts() == {"class_1": 1}
+    assert "gone.txt" in "".join(describe_dataset(dataset))
+    with pytest.raises(DataError, match="val names valid/images"):
+        dataset.find_split(None, SCORING_SPLITS)
+    picture(tmp_path / "val/images/a.jpg")
+    with pytest.raises(DataError, match="val names valid/images"):
+        Dataset(tmp_path, DatasetOptions())
