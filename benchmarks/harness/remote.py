@@ -16,10 +16,13 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         site, name = self.server, unquote(self.path.partition("?")[0])
         site.requests.append(self.path)
+        site.last_headers = self.headers
         site.on_request()
         path = site.folder / name.lstrip("/")
         if name in site.redirects:
             return self._answer(302, b"", {"Location": site.redirects[name]})
+        if site.refusals:
+            return self._answer(*site.refusals.pop(0))
         if not path.is_file():
             return self._answer(404, b"", {})
         status = path.stat()
@@ -29,7 +32,7 @@ class _Handler(BaseHTTPRequestHandler):
             return self._answer(200, path.read_bytes(), headers)
         with path.open("rb") as file:
             start = file.seek(int(span[1]))
-            body = file.read(int(span[2]) + 1 - start)
+            body = file.read(min(int(span[2]) + 1 - start, site.most_bytes))
         headers["Content-Range"] = f"bytes {start}-{start + len(body) - 1}/{status.st_size}"
         self._answer(206 if body else 416, body, headers)
 
@@ -54,11 +57,13 @@ class _Handler(BaseHTTPRequestHandler):
 def http_site(folder):
     """Serves a folder at `url`, and records the `requests` and the bytes `sent`.
 
-    Set `redirects`, `ranges`, `drops` or `on_request` to make it behave as other servers do.
+    Set `redirects`, `ranges`, `most_bytes`, `drops` or `on_request` to make it behave as other
+    servers do. Each of `refusals` is the status, body and headers of one coming answer.
     """
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as site:
         site.folder, site.url = folder, f"http://127.0.0.1:{site.server_port}"
         site.requests, site.sent, site.redirects, site.ranges = [], 0, {}, True
+        site.refusals, site.most_bytes = [], 1 << 62
         site.drops = site.on_request = lambda: False
         threading.Thread(target=site.serve_forever, args=[0.02], daemon=True).start()
         try:

@@ -1,6 +1,7 @@
 """Parses users' options and YAML files, with errors that name the parameter."""
 
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,14 +16,20 @@ from skewbox.model.errors import DataError
 Model = TypeVar("Model", bound=BaseModel)
 
 
-def _split_commas(value: Any) -> Any:
+def _split_commas(value: Any, *, is_whole: Callable[[str], bool] = lambda _: False) -> Any:
     parts = [value] if isinstance(value, str) else value
     if isinstance(parts, list) and all(isinstance(part, str) for part in parts):
-        return [item.strip() for part in parts for item in part.split(",")]
+        return [
+            item.strip()
+            for part in parts
+            for item in ([part] if is_whole(part) else part.split(","))
+        ]
     return value
 
 
 CommaSeparated = BeforeValidator(_split_commas)
+# The name of a folder that exists may hold a comma.
+CommaSeparatedFolders = BeforeValidator(lambda value: _split_commas(value, is_whole=os.path.isdir))
 
 
 def describe_invalid(errors: Sequence[Mapping[str, Any]]) -> str:

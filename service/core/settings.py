@@ -20,7 +20,7 @@ from skewbox.model.store.hub import find_model
 from skewbox.service.core.addresses import normal_root
 from skewbox.service.core.errors import OptionError
 from skewbox.service.core.limits import Limits
-from skewbox.service.core.parsing import CommaSeparated, describe_invalid
+from skewbox.service.core.parsing import CommaSeparated, CommaSeparatedFolders, describe_invalid
 
 
 class Settings(BaseSettings):
@@ -29,7 +29,7 @@ class Settings(BaseSettings):
     host: str = "127.0.0.1"
     port: int = Field(8000, ge=0, le=65535)
     # Model folders or hf:// names. The first is the default, and none means the bundled one.
-    model: Annotated[list[str], NoDecode, CommaSeparated] = []
+    model: Annotated[list[str], NoDecode, CommaSeparatedFolders] = []
     backend: str = "auto"
     precision: str = "auto"
     data_dir: Path = platformdirs.user_data_path("skewbox")
@@ -45,7 +45,7 @@ class Settings(BaseSettings):
     published_on: str | None = None
 
     # The folders and URL prefixes that requests may name.
-    input_roots: Annotated[list[str], NoDecode, CommaSeparated] = []
+    input_roots: Annotated[list[str], NoDecode, CommaSeparatedFolders] = []
 
     max_upload_bytes: PositiveInt = 4 << 30
     # The disk for all uploads and tiled copies in flight. None is half of the free disk.

@@ -1,13 +1,15 @@
 """From an image's pixels to the ground."""
 
 import functools
+import re
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
 import numpy as np
 import pyproj
 from pyproj.exceptions import ProjError
+from rasterio.control import GroundControlPoint
 from rasterio.io import DatasetReader
 from rasterio.transform import Affine, GCPTransformer, RPCTransformer
 
@@ -103,10 +105,15 @@ def read_georeferencing(
     points, points_crs = dataset.gcps
     affine = dataset.transform
     notes = [] if height is None else ["height was not used, since it is only for RPCs."]
-    if dataset.crs and not affine.is_identity:
+    # A NITF's corners are rounded to tens of metres, and ignore the terrain.
+    has_corners = dataset.driver == "NITF" and dataset.get_tag_item("NITF_ICORDS") in ("G", "D")
+    has_corners = has_corners and not dataset.get_tag_item("GEOLOB", "TRE")
+    if has_corners:
+        notes.append("Positions are approximate: they come from the NITF's four corners.")
+    if dataset.crs and not affine.is_identity and not (has_corners and dataset.rpcs):
         if affine.is_degenerate:
             raise UnusableImageError(f"the location of {name} gives its pixels no size")
-        crs, mappings = dataset.crs.to_wkt(), (_affine(affine), _affine(~affine))
+        crs, mappings = _on_the_earth(dataset.crs.to_wkt()), (_affine(affine), _affine(~affine))
     elif dataset.rpcs:
         # At GDAL's default height of zero, boxes on high ground would move by hundreds of metres.
         height = dataset.rpcs.height_off if height is None else height
@@ -117,7 +124,11 @@ def read_georeferencing(
             "Set height to that of the ground to improve them."
         ]
     elif points and points_crs:
-        crs = points_crs.to_wkt()
+        crs = _on_the_earth(points_crs.to_wkt())
+        if is_in_degrees(crs) and np.ptp([point.x for point in points]) > 180:
+            # The points may lie on both sides of the antimeridian.
+            turned = [GroundControlPoint(p.row, p.col, p.x % 360, p.y, p.z) for p in points]
+            points = turned if np.ptp([point.x for point in turned]) < 90 else points
         mappings = _both_ways(stack.enter_context(GCPTransformer(points)), 0.0)
     elif affine.is_identity and not points:
         return None, notes
@@ -130,6 +141,18 @@ def read_georeferencing(
             "The image's coordinate system is not tied to the Earth, so boxes are in pixels."
         ]
     return Georeferencing(*mappings, crs, name), notes
+
+
+@functools.lru_cache(maxsize=64)
+def _on_the_earth(crs: str) -> str:
+    """Replaces a local system that has only the name of a known one, as some writers leave it."""
+    if _horizontal_kind(crs) is None:
+        with suppress(ProjError):
+            name = pyproj.CRS(crs).name
+            # PROJ also matches names loosely, and takes other text for a definition.
+            if re.fullmatch(r"[\w /()-]+", name) and (known := pyproj.CRS(name)).name == name:
+                return known.to_wkt()
+    return crs
 
 
 def _affine(affine: Affine) -> Mapping2d:

@@ -21,6 +21,7 @@ from skewbox.service.io.files import MAX_TEXT_BYTES, Files
 from skewbox.service.io.gdal import (
     GDAL_ERRORS,
     SEQUENTIAL,
+    check_single_image,
     check_stored,
     decoded_bytes,
     environment,
@@ -205,6 +206,7 @@ def _open(files: Files, stack: ExitStack) -> SupervisedDataset:
                 open_checked(path, source, drivers, SupervisedDataset)
             )
         dataset.address, dataset.inputs = address, files
+        check_single_image(dataset, source)
         dataset.placed = georeferencing_from_sidecars(dataset, address, files, sandbox)
     except GDAL_ERRORS as error:
         raise source.damaged(error) from None

@@ -43,6 +43,7 @@ _STRICT = {
     "GDAL_ERROR_ON_LIBJPEG_WARNING": True,
     "VRT_NUM_THREADS": 1,
 }
+_MOST_PAGES = 16
 
 Handle = TypeVar("Handle")
 T = TypeVar("T")
@@ -113,6 +114,21 @@ def _check(dataset: DatasetReader, source: Source) -> None:
             f"{source.name} is stored in blocks of over {source.limits.block_bytes:,} bytes each; "
             "save it as a tiled GeoTIFF, or raise SKEWBOX_MAX_BLOCK_BYTES"
         )
+
+
+def check_single_image(dataset: DatasetReader, source: Source) -> None:
+    """Refuses a file with a second picture. A thumbnail or a cloud mask is far smaller."""
+    if dataset.driver not in ("GTiff", "NITF"):
+        return
+    items = dataset.tags(ns="SUBDATASETS")
+    for number in range(2, min(len(items) // 2, _MOST_PAGES) + 1):
+        path = _UnparsedPath(items[f"SUBDATASET_{number}_NAME"])
+        with suppress(*GDAL_ERRORS), DatasetReader(path, driver=[dataset.driver]) as other:
+            if 2 * math.prod(other.shape) > math.prod(dataset.shape):
+                raise UnusableImageError(
+                    f"{source.name} holds {len(items) // 2} images; save each as a file of its "
+                    "own, as gdal_translate -sds does"
+                )
 
 
 def stored_blocks(dataset: DatasetReader, window: Window) -> Iterator[tuple[int, str, int]]:

@@ -8,6 +8,7 @@ import re
 import tempfile
 from contextlib import ExitStack
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from urllib.parse import quote
 from xml.etree import ElementTree
@@ -161,7 +162,8 @@ class Sandbox:
 
     def _add_sidecars(self, image: Path, linked: Path) -> None:
         for kind, (address, name) in self._files.sidecars(image).items():
-            path = Path(f"{linked}{kind}")
+            stem = linked if kind in (AUX, OVERVIEWS, MASK) else linked.with_suffix("")
+            path = Path(f"{stem}{kind}")
             if kind == AUX:
                 path.write_bytes(clean_aux(self._files.text(address, name), name))
             elif kind in (OVERVIEWS, MASK):
@@ -173,15 +175,18 @@ class Sandbox:
     def _add_airbus_metadata(self, image: Path, linked: Path) -> Path:
         """Links an Airbus product's metadata.
 
-        GDAL finds a Pléiades or SPOT product's RPCs and bands by the image's own name.
+        GDAL finds a Pléiades or SPOT product's RPCs, bands and tile by the image's whole name.
         """
-        match = re.fullmatch(r"IMG_([\w-]+?)(_R\d+C\d+)?", image.stem, re.ASCII)
+        match = re.fullmatch(r"IMG_([\w-]+)\.\w+", image.name, re.ASCII)
         if match is None:
             return linked
-        for name in (f"DIM_{match[1]}.XML", f"RPC_{match[1]}.XML"):
-            if image.with_name(name).is_symlink() or image.with_name(name).exists():
-                linked.with_name(name).symlink_to(self._files.admit(image.with_name(name), name))
-        return linked.with_name(image.stem)
+        # The product's name may be followed by the tile's bands, and by its row and column.
+        products = {match[1].rsplit("_", count)[0] for count in range(3)}
+        for kind, stem, suffix in product(("DIM", "RPC"), products, ("XML", "xml")):
+            path = image.with_name(name := f"{kind}_{stem}.{suffix}")
+            if (path.is_symlink() or path.exists()) and not linked.with_name(name).exists():
+                linked.with_name(name).symlink_to(self._files.admit(path, name))
+        return linked.with_name(image.name)
 
     def _clean_mosaic(self, address: Address, name: str, depth: int) -> bytes:
         if depth >= _MAX_NESTING:
@@ -192,6 +197,12 @@ class Sandbox:
         for element in root.iter("SourceFilename"):
             text = element.text or ""
             member = member_address(text, address, name)
+            is_relative = not (is_url(text) or text.startswith("/") or Path(text).is_absolute())
+            if is_relative and element.get("relativeToVRT", element.get("relativetoVRT")) == "0":
+                raise UnusableImageError(
+                    f"{name} names {shown(text)[:200]} from the folder that it was made in, which "
+                    "it does not record; build it again with absolute paths"
+                )
             if member not in self._members:
                 member_name = f"{shown(text)}, a member of {self._source.name},"
                 self._members[member] = self._add_member(member, member_name, depth + 1)

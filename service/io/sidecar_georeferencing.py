@@ -1,6 +1,7 @@
 """An image's location from the files beside it. GDAL alone reads some, for some formats."""
 
 import math
+import re
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from rasterio.io import DatasetReader, DatasetWriter
 
 from skewbox.service.core.addresses import Address
 from skewbox.service.core.errors import UnusableImageError
-from skewbox.service.io.files import AUX, PRJ, RPB, RPC_TEXT, WORLD, Files
+from skewbox.service.io.files import AUX, PRJ, RPB, RPC_TEXT, WORLD, Files, split_sidecar
 from skewbox.service.io.gdal import GDAL_ERRORS
 from skewbox.service.io.sandbox import Sandbox, clean_aux
 
@@ -27,6 +28,10 @@ def georeferencing_from_sidecars(
     """
     strict, found = files.source.kind == "upload", {}
     crs, transform = dataset.crs, dataset.transform
+    # GDAL's own reading of a world file stops at a space inside a number.
+    if files.source.kind == "operator" and isinstance(image, Path):
+        kinds = (split_sidecar(name) for name in dataset.files)
+        transform = Affine.identity() if any(k and k[1] == WORLD for k in kinds) else transform
     located = (
         (crs and not transform.is_identity) or _rpcs(dataset, files.source.name) or dataset.gcps[1]
     )
@@ -66,8 +71,12 @@ def georeferencing_from_sidecars(
 
 
 def _parse_world(text: bytes, name: str) -> Affine:
+    numbers = text.decode(errors="replace")
+    if len(numbers.strip().splitlines()) >= 6:
+        # Some locales write 500 000,13.
+        numbers = re.sub(r"(?<=\d)[ \xa0\u202f'](?=\d{3}\b)", "", numbers)
     try:
-        a, d, b, e, c, f = map(float, text.replace(b",", b".").split()[:6])
+        a, d, b, e, c, f = map(float, numbers.replace(",", ".").split()[:6])
     except ValueError:
         a = b = c = d = e = f = math.nan
     if not (math.isfinite(a + b + c + d + e + f) and a * e != b * d):

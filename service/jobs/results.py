@@ -66,6 +66,11 @@ class JobResults:
     ) -> None:
         self._database, spec, state = database, database.spec(), database.state()
         self.format, self._filter = name or spec.options.format, result_filter
+        searched = spec.options.classes
+        if searched and (others := set(result_filter.classes or ()) - set(searched)):
+            raise OptionError(
+                f"classes: the job did not search for {min(others)!r}, only {', '.join(searched)}"
+            )
         if not state.finished and (index is None or spec.mosaic):
             raise ConflictError(
                 f"job {job} has not finished; ask again once it is successful or failed"

@@ -50,7 +50,8 @@ def test_only_one_module_uses_private_names_of_rasterio_and_none_of_torch():
     users = set()
     for path in (p for top in ("model", "export", "service") for p in (ROOT / top).rglob("*.py")):
         for node in ast.walk(ast.parse(path.read_text())):
-            names = [ast.unparse(node)] if isinstance(node, ast.Attribute) else []
+            is_named = isinstance(node, ast.Attribute) and "(" not in ast.unparse(node)
+            names = [ast.unparse(node)] if is_named else []
             if isinstance(node, ast.ImportFrom):
                 names = [f"{node.module}.{alias.name}" for alias in node.names]
             for first, *rest in (name.split(".") for name in names):

@@ -17,11 +17,11 @@ from harness.processes import wait_until
 from harness.remote import http_site
 from skewbox.model.store.card import BUNDLED_MODEL, model_digest
 from skewbox.service.api.jobs import JobQuery, NamedInputs, job_json, submit
-from skewbox.service.core.errors import ConflictError
+from skewbox.service.core.errors import ConflictError, OptionError
 from skewbox.service.core.settings import Settings
 from skewbox.service.inference.batcher import Batcher
 from skewbox.service.jobs.recovery import FINISHING, WAITING, WORKING, InFlightLog
-from skewbox.service.jobs.results import JobResults
+from skewbox.service.jobs.results import JobResults, ResultFilter
 from skewbox.service.jobs.scheduler import Models, Scheduler, Served
 from skewbox.service.jobs.store import JobStore
 
@@ -254,3 +254,9 @@ def test_results_survive_a_move_and_stay_until_the_retention_period(site, tmp_pa
         moved.store.sweep(moved.store.states())
         assert moved.store.ids() == [job] * kept
         assert not kept or len(moved.objects(job)) == 2
+
+
+def test_results_for_a_class_that_was_not_searched_are_refused(site, tmp_path):
+    job = site.submit(harbour(tmp_path / "a.tif"), classes="plane")
+    with site.store.open(job) as database, pytest.raises(OptionError, match="did not search"):
+        JobResults(database, job, None, None, ResultFilter(classes=("ship",)))
