@@ -105,7 +105,7 @@ def detect_router(
         batcher = await to_thread.run_sync(choose_batcher, query, batchers)
         resources, stopwatch = ExitStack(), request.state.stopwatch
         try:
-            resources.enter_context(admission.place("detect"))
+            resources.enter_context(admission.place())
             share = resources.enter_context(QuotaShare(quota))
             admitted = AdmittedRequest(admission, share, settings.max_request_seconds, stopwatch)
             folder = await to_thread.run_sync(_temporary_folder, uploads, resources)

@@ -305,7 +305,7 @@ def jobs_router(
         batcher = await to_thread.run_sync(choose_batcher, query, batchers)
         resources = ExitStack()
         try:
-            resources.enter_context(admission.place("jobs"))
+            resources.enter_context(admission.place())
             folder = await to_thread.run_sync(new_folder, resources)
             body: NamedInputs | Upload
             if request.headers.get("content-type", "").lower().startswith("multipart/"):
@@ -356,6 +356,7 @@ def jobs_router(
     def job_results(id: str, query: Annotated[ResultsQuery, Query()]) -> Response:
         """Streams the objects of every successful input, each with its `image`."""
         with ExitStack() as resources:
+            resources.enter_context(admission.place())
             database = resources.enter_context(store.open(id))
             result_filter = ResultFilter(query.min_score, query.classes)
             results = JobResults(database, id, query.format, query.input, result_filter)

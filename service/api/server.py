@@ -13,6 +13,7 @@ from contextlib import ExitStack, suppress
 import numpy as np
 import uvicorn
 from starlette.types import ASGIApp
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from skewbox.export.selection import load_runtime
 from skewbox.export.validation import generated_tiles
@@ -40,6 +41,32 @@ _PATCH = 256
 _log = logging.getLogger(__name__)
 
 
+def _protocol(seconds: float) -> type[asyncio.Protocol]:
+    class Protocol(HttpToolsProtocol):
+        """Closes a connection whose request has not finished its headers in time."""
+
+        _timer: asyncio.TimerHandle
+
+        def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+            super().connection_made(transport)
+            self._timer = self.loop.call_later(seconds, transport.close)
+
+        def on_message_begin(self) -> None:
+            super().on_message_begin()
+            self._timer.cancel()
+            self._timer = self.loop.call_later(seconds, self.transport.close)
+
+        def on_headers_complete(self) -> None:
+            self._timer.cancel()
+            super().on_headers_complete()
+
+        def connection_lost(self, exc: Exception | None) -> None:
+            self._timer.cancel()
+            super().connection_lost(exc)
+
+    return Protocol
+
+
 class _Server(uvicorn.Server):
     """Stops the jobs as soon as it stops listening, which leaves the model to the requests."""
 
@@ -48,6 +75,7 @@ class _Server(uvicorn.Server):
             app,
             host=settings.host,
             port=settings.port,
+            http=_protocol(settings.max_stall_seconds),
             ws="none",
             log_config=None,
             access_log=False,

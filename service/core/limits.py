@@ -9,7 +9,6 @@ from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 from skewbox.service.core.errors import BusyError, ClientLeftError, NoRoomError, TooLargeError
 from skewbox.service.core.stopwatch import Stopwatch
@@ -200,8 +199,7 @@ class AdmissionControl:
     """Bounds a server's requests. Large scenes wait for each other, and small ones pass them."""
 
     def __init__(self, requests: int, scenes: int) -> None:
-        # Each route has its own places, so that a job can be queued when /detect is full.
-        self._places = {route: threading.Semaphore(requests) for route in ("detect", "jobs")}
+        self._places = threading.Semaphore(requests)
         self.small, self.large = AdmissionQueue(scenes), AdmissionQueue(scenes)
 
     @property
@@ -209,16 +207,15 @@ class AdmissionControl:
         return self.small.waiting + self.large.waiting
 
     @contextmanager
-    def place(self, route: Literal["detect", "jobs"]) -> Iterator[None]:
-        if not self._places[route].acquire(blocking=False):
+    def place(self) -> Iterator[None]:
+        if not self._places.acquire(blocking=False):
             raise BusyError(
-                "the server has as many requests as SKEWBOX_MAX_REQUESTS allows; try again, or "
-                "queue the image in /jobs"
+                "the server has as many requests as SKEWBOX_MAX_REQUESTS allows; try again"
             )
         try:
             yield
         finally:
-            self._places[route].release()
+            self._places.release()
 
 
 class AdmittedRequest(Supervisor):

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -168,6 +169,7 @@ def test_limits(strict, scene, tmp_path):
     with strict.start_upload(b"II", 1000):
         wait_until(strict.uploads)
         refused = strict.post(scene)
+        assert strict.client.post("/jobs", json={"inputs": ["a.tif"]}).status_code == 429
     assert_problem(refused, 429, "SKEWBOX_MAX_REQUESTS")
     assert "retry-after" in refused.headers
     wait_until(lambda: not strict.uploads())
@@ -210,3 +212,14 @@ def test_the_server_exits_when_its_device_is_lost(scene, tmp_path):
             assert server.post(scene).status_code == 503
         assert server.process.wait(30) == 70
     assert "the GPU failed" in (tmp_path / "log").read_text()
+
+
+
+
+@pytest.mark.parametrize("sent", [b"", b"GET /healthz HTTP/1.1\r\nHost: "])
+def test_a_request_whose_headers_never_end_is_dropped(tmp_path, sent):
+    with serving(tmp_path, SKEWBOX_MAX_STALL_SECONDS="0.5") as server:
+        address = server.client.base_url
+        with socket.create_connection((address.host, address.port), 20) as connection:
+            connection.sendall(sent)
+            assert connection.recv(1) == b""
