@@ -40,3 +40,15 @@ stages:
       planet-ships: {weight: 2.5, mine_false_alarms: true}
       wilderness: {weight: 5, mine_false_alarms: true}
       towns: {weight: 2.5, mine_false_alarms: true}
+  - steps: 500
+    learning_rate: 0.0002
+    seed: 6
+    data:
+      isaid: {weight: 42, scales: [0.36, 2.1]}
+      isaid-more: {weight: 8, scales: [0.36, 2.1]}
+      hrsc-ships: {weight: 20, scales: [0.14, 1.15]}
+      spot-tanks: {weight: 11, scales: [0.7, 1.7]}
+      pleiades-aircraft: {weight: 3, scales: [0.3, 1.3]}
+      planet-ships: {weight: 9}
+      wilderness: {weight: 5}
+      towns: {weight: 2}

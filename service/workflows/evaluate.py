@@ -180,12 +180,16 @@ def _comparable(
     """Puts detections and labels on square ground, less those that the labels say nothing of."""
     aspect, area, detections = sample.raster.aspect, sample.labels.area, found
     squared = replace(detections, boxes=enclosing_boxes(found.columns["outline"] * aspect))
+    truth = sample.labels.objects(classes, aspect)
     if options.boxes == "upright":
-        squared = replace(squared, boxes=canonical(upright_hulls(squared.boxes)))
+        # An upright label is the hull of a ship's box, but no larger than an aircraft's own box.
+        own, hulls = squared.boxes, canonical(upright_hulls(squared.boxes))
+        fits = [iou_matrix(boxes, truth.boxes).max(axis=1, initial=0) for boxes in (own, hulls)]
+        squared = replace(squared, boxes=np.where((fits[0] > fits[1])[:, None], own, hulls))
     counted = ~too_short_to_label(detections.boxes, sample.labels.boxes, options.min_length_px)
     if area is not None:
         counted &= shapely.intersects_xy(area, detections.boxes[:, :2])
-    return squared[counted], sample.labels.objects(classes, aspect)
+    return squared[counted], truth
 
 
 def mine_false_alarms(model: Path, splits: Sequence[Split]) -> tuple[FalseAlarms, ...]:

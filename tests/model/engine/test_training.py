@@ -59,7 +59,7 @@ def trainer_for(preset, image, config=None, mixed_precision="auto", **recipe):
         detector=OrientedRcnn(config=config, class_count=1),
         crops=crops,
         recipe=recipe,
-        steps=150,
+        steps=250,
         mixed_precision=mixed_precision,
     )
 
@@ -313,7 +313,7 @@ def test_fine_tuning_keeps_known_classes_by_name():
 
 def test_residual_blocks_can_be_added_to_a_trained_network_without_changing_it():
     source, classes = load_detector(BUNDLED_MODEL), read_card(BUNDLED_MODEL).classes
-    deeper = source.config.model_copy(update={"residual_blocks": (2, 1, 1)})
+    deeper = source.config.model_copy(update={"residual_blocks": (2, 2, 3)})
     target = OrientedRcnn(config=deeper, class_count=len(classes))
     copy_weights(source, classes, target, classes)
     tiles = torch.from_numpy(np.random.default_rng(0).integers(256, size=(1, 64, 96, 3))).byte()

@@ -214,8 +214,6 @@ def test_the_server_exits_when_its_device_is_lost(scene, tmp_path):
     assert "the GPU failed" in (tmp_path / "log").read_text()
 
 
-
-
 @pytest.mark.parametrize("sent", [b"", b"GET /healthz HTTP/1.1\r\nHost: "])
 def test_a_request_whose_headers_never_end_is_dropped(tmp_path, sent):
     with serving(tmp_path, SKEWBOX_MAX_STALL_SECONDS="0.5") as server:
