@@ -57,6 +57,13 @@ class Objective:
         rng: np.random.Generator,
     ) -> dict[str, Tensor]:
         outputs, truth = AnchorOutputs.join(levels), [crop.objects for crop in crops]
+        proposals = _host(self.coder.decode(outputs.anchors, outputs.deltas.detach()))
+        scores = _host(outputs.logits.sigmoid())
+        if self.recipe.overlap_aware:
+            matches, ious = self._aligned_matches(outputs, proposals, scores, truth)
+        else:
+            matches = self._sampled_matches(outputs, truth, rng)
+
         samples = [
             sample_rois(*own, self.recipe.rois, rng)
             for own in zip(self._proposals(levels), truth, strict=True)
@@ -70,8 +77,6 @@ class Objective:
         )
         losses = self._head_losses(logits, deltas, targets, unlabelled)
 
-        proposals = _host(self.coder.decode(outputs.anchors, outputs.deltas.detach()))
-        scores = _host(outputs.logits.sigmoid())
         odds = (_host(logits.softmax(dim=-1))[..., :-1] * unlabelled).sum(axis=-1)
         explained = (targets.labels >= 0) | ((targets.labels == BACKGROUND) & (odds < _UNLIKELY))
         doubtful = np.stack(
@@ -80,14 +85,10 @@ class Objective:
                 for i, crop in enumerate(crops)
             ]
         )
-        if self.recipe.overlap_aware:
-            matches, ious = self._aligned_matches(outputs, proposals, scores, truth)
-        else:
-            matches = np.stack([match_by_hull(_host(outputs.anchors), t, self.size) for t in truth])
         matches[doubtful & (matches == BACKGROUND)] = IGNORED
         if self.recipe.overlap_aware:
             return self._aligned_proposal_losses(outputs, matches, ious, truth) | losses
-        return self._sampled_proposal_losses(outputs, matches, truth, rng) | losses
+        return self._sampled_proposal_losses(outputs, matches, truth) | losses
 
     def _doubtful_anchors(
         self, crop: Crop, proposals: Floats, scores: Floats, explained: Floats
@@ -102,17 +103,19 @@ class Objective:
         doubtful[doubtful] = crop.unlabelled(boxes, self.class_count).any(axis=1) & ~is_explained
         return doubtful
 
-    def _sampled_proposal_losses(
-        self,
-        outputs: AnchorOutputs,
-        matches: Ints,
-        truth: Sequence[Objects],
-        rng: np.random.Generator,
-    ) -> dict[str, Tensor]:
+    def _sampled_matches(
+        self, outputs: AnchorOutputs, truth: Sequence[Objects], rng: np.random.Generator
+    ) -> Ints:
+        matches = np.stack([match_by_hull(_host(outputs.anchors), own, self.size) for own in truth])
         for row in matches:
             row[rng.permutation(np.flatnonzero(row >= 0))[_SAMPLED_ANCHORS // 2 :]] = IGNORED
             room = _SAMPLED_ANCHORS - np.count_nonzero(row >= 0)
             row[rng.permutation(np.flatnonzero(row == BACKGROUND))[room:]] = IGNORED
+        return matches
+
+    def _sampled_proposal_losses(
+        self, outputs: AnchorOutputs, matches: Ints, truth: Sequence[Objects]
+    ) -> dict[str, Tensor]:
         used = matches != IGNORED
         score = F.binary_cross_entropy_with_logits(
             outputs.logits[torch.from_numpy(used)],

@@ -59,7 +59,7 @@ def trainer_for(preset, image, config=None, mixed_precision="auto", **recipe):
         detector=OrientedRcnn(config=config, class_count=1),
         crops=crops,
         recipe=recipe,
-        steps=250,
+        steps=150,
         mixed_precision=mixed_precision,
     )
 
