@@ -102,6 +102,19 @@ def test_no_two_neighbouring_products_overflow_16_bits(seed):
     assert (np.abs(integers * steps - weight) <= 0.501 * steps).all()
 
 
+def lowered(accuracy, losses):
+    ap50 = {name: ap - losses.get(name, 0) for name, ap in accuracy.ap50.items()}
+    return accuracy.model_copy(update={"ap50": ap50, "map50": np.mean(list(ap50.values()))})
+
+
+@pytest.mark.parametrize(("name", "chosen"), [("roundabout", "int8"), ("ship", "fp32")])
+def test_one_object_of_a_rare_class_does_not_decide_on_int8(monkeypatch, name, chosen):
+    monkeypatch.setattr(hardware, "cpu_features", lambda: NEW)
+    card = read_card(BUNDLED_MODEL)
+    card = card.model_copy(update={"int8_accuracy": lowered(card.accuracy, {name: 12})})
+    assert choose_precision("auto", "onnxruntime", card) == chosen
+
+
 @pytest.mark.parametrize(
     ("features", "needs_vnni", "loss", "chosen"),
     [
@@ -118,9 +131,7 @@ def test_auto_takes_int8_only_where_it_is_right_and_costs_little(
 ):
     monkeypatch.setattr(hardware, "cpu_features", lambda: features)
     folder, card = shutil.copytree(BUNDLED_MODEL, tmp_path / "m"), read_card(BUNDLED_MODEL)
-    measured = None
-    if loss is not None:
-        measured = card.accuracy.model_copy(update={"map50": card.accuracy.map50 - loss})
+    measured = None if loss is None else lowered(card.accuracy, dict.fromkeys(card.classes, loss))
     changes = {"int8_accuracy": measured, "int8_needs_vnni": needs_vnni}
     write_card(card.model_copy(update=changes), folder)
     assert load_runtime(folder, tmp_path, "onnxruntime").precision == chosen
@@ -129,7 +140,7 @@ def test_auto_takes_int8_only_where_it_is_right_and_costs_little(
 def test_auto_does_not_take_int8_on_the_word_of_a_model_that_finds_nothing(monkeypatch):
     monkeypatch.setattr(hardware, "cpu_features", lambda: NEW)
     card = read_card(BUNDLED_MODEL)
-    nothing = card.accuracy.model_copy(update={"map50": 0.0})
+    nothing = lowered(card.accuracy, card.accuracy.ap50)
     card = card.model_copy(update={"accuracy": nothing, "int8_accuracy": nothing})
     assert choose_precision("auto", "onnxruntime", card) == "fp32"
 
