@@ -13,6 +13,7 @@ from skewbox.service.core.errors import StoppedError
 from skewbox.service.core.limits import Supervisor, supervised
 from skewbox.service.io.dataset import open_dataset
 from skewbox.service.io.sources import Source
+from skewbox.service.raster.fill import CORNER_SIDE
 from skewbox.service.raster.reader import open_scene
 from skewbox.service.web.pyramid import SIDE, Pyramid, first_stored_level
 
@@ -57,8 +58,10 @@ def test_every_tile_is_the_mean_of_its_pixels(tmp_path, pixels, kind, first):
     source, pyramid = pyramid_of(path)
     assert (pyramid.first_stored, pyramid.levels, pyramid.is_built) == (first, 5, False)
     with supervised(meter := Meter()), open_scene(source, **options) as scene:
+        # Opening looks at the corners for fill.
+        corners = 0 if kind == "png" else 4 * CORNER_SIDE**2
         pyramid.build(scene, lambda share: None)
-        assert (pyramid.is_built, meter.pixels) == (True, WIDTH * HEIGHT)
+        assert (pyramid.is_built, meter.pixels) == (True, WIDTH * HEIGHT + corners)
         for level, row, column in product(range(5), range(4), range(10)):
             place, step = (level, column, row), 1 << level
             # The patches are flat, so one pixel of each block is its mean.
