@@ -41,7 +41,7 @@ _PATCH = 256
 _log = logging.getLogger(__name__)
 
 
-def _protocol(seconds: float) -> type[asyncio.Protocol]:
+def _protocol_with_header_timeout(seconds: float) -> type[asyncio.Protocol]:
     class Protocol(HttpToolsProtocol):
         """Closes a connection whose request has not finished its headers in time."""
 
@@ -75,7 +75,7 @@ class _Server(uvicorn.Server):
             app,
             host=settings.host,
             port=settings.port,
-            http=_protocol(settings.max_stall_seconds),
+            http=_protocol_with_header_timeout(settings.max_stall_seconds),
             ws="none",
             log_config=None,
             access_log=False,

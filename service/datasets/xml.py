@@ -37,10 +37,10 @@ def read_xml_labels(path: Path, size: Size) -> LabelFile:
 
 def _hrsc_ship(element: Element) -> Shape:
     """Reads one ship. Published results count every kind of ship as one class."""
-    return _shape(element, "ship", _turned(element, "mbox_", "ang"))
+    return _shape(element, "ship", _rotated_corners(element, "mbox_", "ang"))
 
 
-def _turned(element: Element, prefix: str, angle: str) -> list[float]:
+def _rotated_corners(element: Element, prefix: str, angle: str) -> list[float]:
     box = [_number(element, prefix + part) for part in ("cx", "cy", "w", "h", angle)]
     if abs(box[4]) > 2 * math.pi:
         raise DataError(
@@ -52,7 +52,7 @@ def _turned(element: Element, prefix: str, angle: str) -> list[float]:
 def _voc_object(element: Element) -> Shape:
     rotation = element.find("attributes/attribute[name='rotation']")
     if element.find("robndbox/cx") is not None:
-        points = _turned(element, "robndbox/", "angle")
+        points = _rotated_corners(element, "robndbox/", "angle")
     elif element.find("robndbox") is not None:
         tags = [f"robndbox/{axis}_{corner}" for corner in _DIOR_CORNERS for axis in "xy"]
         points = [_number(element, tag) for tag in tags]

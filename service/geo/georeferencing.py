@@ -113,7 +113,10 @@ def read_georeferencing(
     if dataset.crs and not affine.is_identity and not (has_corners and dataset.rpcs):
         if affine.is_degenerate:
             raise UnusableImageError(f"the location of {name} gives its pixels no size")
-        crs, mappings = _on_the_earth(dataset.crs.to_wkt()), (_affine(affine), _affine(~affine))
+        crs, mappings = (
+            _resolve_local_crs(dataset.crs.to_wkt()),
+            (_affine(affine), _affine(~affine)),
+        )
     elif dataset.rpcs:
         # At GDAL's default height of zero, boxes on high ground would move by hundreds of metres.
         height = dataset.rpcs.height_off if height is None else height
@@ -124,7 +127,7 @@ def read_georeferencing(
             "Set height to that of the ground to improve them."
         ]
     elif points and points_crs:
-        crs = _on_the_earth(points_crs.to_wkt())
+        crs = _resolve_local_crs(points_crs.to_wkt())
         if is_in_degrees(crs) and np.ptp([point.x for point in points]) > 180:
             # The points may lie on both sides of the antimeridian.
             turned = [GroundControlPoint(p.row, p.col, p.x % 360, p.y, p.z) for p in points]
@@ -144,7 +147,7 @@ def read_georeferencing(
 
 
 @functools.lru_cache(maxsize=64)
-def _on_the_earth(crs: str) -> str:
+def _resolve_local_crs(crs: str) -> str:
     """Replaces a local system that has only the name of a known one, as some writers leave it."""
     if _horizontal_kind(crs) is None:
         with suppress(ProjError):

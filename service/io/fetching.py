@@ -31,7 +31,7 @@ T = TypeVar("T")
 Receive = Callable[[int, Mapping[str, str], Iterable[bytes]], T]
 
 _MAX_REDIRECTS, _LISTING_ATTEMPTS = 5, 3
-_PASSING_CODES = ("ExpiredToken", "TokenRefreshRequired", "RequestTimeout")
+_TRANSIENT_CODES = ("ExpiredToken", "TokenRefreshRequired", "RequestTimeout")
 _MOST_RETRY_AFTER_SECONDS = 30
 # From a server that ignores ranges.
 MAX_WHOLE_BYTES = 32 << 20
@@ -47,7 +47,7 @@ def get(url: str, span: str, receive: Receive[T]) -> T:
         try:
             response = _s3_client().get_object(Bucket=bucket, Key=key, Range=span, **_payer())
         except ClientError as error:
-            _raise_if_passing(url, error.response)
+            _raise_if_transient(url, error.response)
             return receive(_status(error.response), {}, ())
         with closing(response["Body"]) as body:
             headers = response["ResponseMetadata"]["HTTPHeaders"]
@@ -66,7 +66,7 @@ def keys_under(url: str, refuse: Callable[[int], Exception]) -> Iterator[str]:
                 keys = (item["Key"] for item in page.get("Contents", ()))
                 yield from (key.removeprefix(prefix) for key in keys if not key.endswith("/"))
         except ClientError as error:
-            _raise_if_passing(url, error.response)
+            _raise_if_transient(url, error.response)
             raise refuse(_status(error.response)) from None
 
 
@@ -75,9 +75,9 @@ def _payer() -> dict[str, str]:
     return {"RequestPayer": "requester"} if is_requester else {}
 
 
-def _raise_if_passing(url: str, response: Mapping[str, Any]) -> None:
+def _raise_if_transient(url: str, response: Mapping[str, Any]) -> None:
     """Raises for the faults that S3 answers with 400, although another try may succeed."""
-    if (code := response.get("Error", {}).get("Code")) in _PASSING_CODES:
+    if (code := response.get("Error", {}).get("Code")) in _TRANSIENT_CODES:
         # The next client reads the credentials afresh.
         _client_for.cache_clear()
         raise TransientError(f"the server of {shown(url)} answered {code}; try again")

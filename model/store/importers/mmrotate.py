@@ -97,8 +97,8 @@ def _conventions(config: dict[str, Any]) -> Conventions:
         # Before MMRotate's first release, le90 was called v3.
         _require(f"{coder}'s angle convention", angles, ["le90", "v3"])
     # Released mmcv takes a missing `clockwise` for False.
-    turns = f"{_EXTRACTOR}.roi_layer.clockwise"
-    _require(turns, _at(model, turns), [True, None] if angles == "v3" else [True])
+    clockwise = f"{_EXTRACTOR}.roi_layer.clockwise"
+    _require(clockwise, _at(model, clockwise), [True, None] if angles == "v3" else [True])
     for path, allowed in _REQUIRED.items():
         _require(path, _at(model, path), allowed)
     scales, pooling = _at(model, f"{_ANCHORS}.scales"), _at(model, f"{_EXTRACTOR}.roi_layer")
